@@ -1,0 +1,1 @@
+"""PyTorch Lightning callbacks for retraining, noisy labels and seeing inside a network."""

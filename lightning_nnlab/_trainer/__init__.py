@@ -1,0 +1,1 @@
+"""Every contact with the internals of Lightning and torch, one concern a file."""

@@ -1,0 +1,1 @@
+"""One public callback a file. Import them from `lightning_nnlab`."""

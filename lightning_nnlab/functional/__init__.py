@@ -1,0 +1,1 @@
+"""The maths, on tensors and modules. Nothing here imports Lightning."""
