@@ -1,0 +1,1 @@
+"""Example LightningModules and their networks."""

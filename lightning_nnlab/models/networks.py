@@ -1,0 +1,85 @@
+"""The example networks. Each takes a batch of images and returns one logit per class."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, nn
+
+from lightning_nnlab.functional._checks import check_int
+
+ActivationFactory = Callable[[int], nn.Module]
+"""Builds an activation for a given number of channels."""
+
+
+def _relu(channels: int) -> nn.Module:
+    return nn.ReLU()
+
+
+class BasicBlock(nn.Module):
+    """The post-activation residual block of He et al. (2016): act(BN(conv(act(BN(conv(x))))) + x)."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, activation: ActivationFactory = _relu) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.act1 = activation(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.act2 = activation(outputs)
+        self.shortcut: nn.Module = nn.Identity()
+        if stride != 1 or inputs != outputs:
+            self.shortcut = nn.Sequential(
+                nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act2(self.bn2(self.conv2(self.act1(self.bn1(self.conv1(x))))) + self.shortcut(x))
+
+
+def reference_resnet(
+    num_classes: int = 10, in_channels: int = 3, *, activation: ActivationFactory = _relu
+) -> nn.Sequential:
+    """The network behind this project's benchmarks: a stride-2 stem and blocks of 32, 64 and 128 channels.
+
+    >>> sum(p.numel() for p in reference_resnet().parameters())
+    308650
+    """
+    return nn.Sequential(
+        OrderedDict(
+            conv=nn.Conv2d(check_int("in_channels", in_channels, 1), 32, 3, 2, padding=1, bias=False),
+            bn=nn.BatchNorm2d(32),
+            act=activation(32),
+            block1=BasicBlock(32, 32, 1, activation),
+            block2=BasicBlock(32, 64, 2, activation),
+            block3=BasicBlock(64, 128, 2, activation),
+            pool=nn.AdaptiveAvgPool2d(1),
+            flatten=nn.Flatten(),
+            head=nn.Linear(128, check_int("num_classes", num_classes, 1)),
+        )
+    )
+
+
+def mlp(
+    in_features: int,
+    num_classes: int = 10,
+    hidden: Sequence[int] = (256, 256),
+    *,
+    batch_norm: bool = False,
+    activation: ActivationFactory = _relu,
+) -> nn.Sequential:
+    """A multilayer perceptron on flattened inputs. With `hidden=()` it is logistic regression.
+
+    >>> import torch
+    >>> mlp(64, 10, hidden=[32])(torch.zeros(5, 1, 8, 8)).shape
+    torch.Size([5, 10])
+    """
+    layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
+    width = check_int("in_features", in_features, 1)
+    for depth, size in enumerate(hidden, 1):
+        layers[f"linear{depth}"] = nn.Linear(width, check_int("hidden", size, 1), bias=not batch_norm)
+        if batch_norm:
+            layers[f"bn{depth}"] = nn.BatchNorm1d(size)
+        layers[f"act{depth}"] = activation(size)
+        width = size
+    layers["head"] = nn.Linear(width, check_int("num_classes", num_classes, 1))
+    return nn.Sequential(layers)
