@@ -1,0 +1,155 @@
+"""A user's own images, one subfolder per class."""
+
+import json
+import unicodedata
+import warnings
+import zlib
+from pathlib import Path
+from typing import Any
+
+from lightning_nnlab.data.image_data import ImageData, Part
+from lightning_nnlab.data.image_files import FileImages, find_images, subfolders
+from lightning_nnlab.functional._checks import check_int
+
+_SPLIT_FOLDERS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+
+
+def _composed(name: str) -> str:
+    """One spelling for a name, whether the file system stores "é" as one code point or two."""
+    return unicodedata.normalize("NFC", name)
+
+
+class ImageFolderData(ImageData):
+    """Images in `root/CLASS/`, or in `root/train/CLASS/` with optional `root/val/` and `root/test/`.
+
+    Without `val/`, a file's name decides whether it is held out for validation. It stays on its side when
+    other images come and go, and when it is moved to another class. The folder is read again at each `fit`.
+    The other arguments are `ImageData`'s.
+
+    Args:
+        root: The folder.
+        image_size: Images are scaled and centre-cropped to a square of this side.
+        channels: 3 for colour, 1 for grey.
+        cache_mb: Memory for decoded images, per split folder and process. The rest are decoded at each use.
+    """
+
+    def __init__(
+        self, root: str, image_size: int = 224, channels: int = 3, cache_mb: int = 4096, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        if check_int("channels", channels) not in (1, 3):
+            raise ValueError(f"channels must be 1 or 3, got {channels}")
+        self.image_shape = (channels, check_int("image_size", image_size, 1), image_size)
+        self.cache_mb = check_int("cache_mb", cache_mb)
+        self.root = Path(root).expanduser()
+        if not self.root.is_dir():
+            raise FileNotFoundError(f"The image folder {self.root} does not exist")
+        self._folders = self._find_splits()
+        self.classes = sorted(_composed(folder.name) for folder in subfolders(self._folders["train"]))
+        if len(self.classes) < 2:
+            raise ValueError(
+                f"{self._folders['train']} needs at least two class subfolders, and has {self.classes}"
+            )
+        # Every training file ever seen, as "class/name". Its place here is its index in the dataset, which
+        # callbacks use as its identity: new files are appended, and a deleted one keeps its place.
+        self._known: list[str] = []
+        self._packed: bytes | None = None
+        self._scans: dict[str, dict[str, str]] = {}
+        self._datasets: dict[str, FileImages] = {}
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        for split in list(self._scans):
+            if self._scan(split) != self._scans[split]:
+                self._forget()
+                break
+
+    def load(self, split: str) -> Part:
+        if split == "test" and split not in self._folders:
+            raise FileNotFoundError(f"{self.root} has no test images: they belong in test/, beside train/")
+        source = split if split in self._folders else "train"
+        if source not in self._datasets:
+            self._open(source)
+        images = self._datasets[source]
+        if source != "train":
+            return Part(images, list(range(len(images))))
+        rows = [row for row, name in enumerate(self._known) if name in self._scans["train"]]
+        if "val" not in self._folders:
+            rows = self.divide(split, rows, [name.partition("/")[2] for name in self._known])
+        if split == "train" and rows:
+            for label in sorted(set(range(self.num_classes)) - set(images.targets[rows].tolist())):
+                warnings.warn(
+                    f"Every image of class {self.classes[label]!r} is held out for validation, so the class "
+                    "cannot be learnt. Add images, or lower val_fraction.",
+                    stacklevel=2,
+                )
+        return Part(images, self.in_arrival_order(rows, self._known))
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._packed is None:
+            self._packed = zlib.compress(json.dumps(self._known).encode())
+        return {**super().state_dict(), "files": self._packed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        known = json.loads(zlib.decompress(state_dict["files"]))
+        if known != self._known[: len(known)]:
+            self._known = known
+            self._forget()
+
+    def _find_splits(self) -> dict[str, Path]:
+        present = {folder.name.lower(): folder for folder in subfolders(self.root)}
+        found = {
+            split: present[name]
+            for split, names in _SPLIT_FOLDERS.items()
+            for name in names
+            if name in present
+        }
+        # "train" can also be a class, next to "bus" and "car". A split holds class folders, not images.
+        if "train" in found and subfolders(found["train"]):
+            return found
+        for folder in found.values():
+            if subfolders(folder):
+                raise ValueError(
+                    f"{folder} looks like a split, so the training classes belong in {self.root}/train"
+                )
+        if len(found) > 1 and "train" in found:
+            raise ValueError(f"{found['train']} needs one subfolder per class, and has none")
+        return {"train": self.root}
+
+    def _scan(self, split: str) -> dict[str, str]:
+        """The files of a split folder: {"class/name": path}."""
+        files = {}
+        for folder in subfolders(self._folders[split]):
+            label = _composed(folder.name)
+            if label not in self.classes:
+                raise ValueError(
+                    f"{folder} is not one of the {self.num_classes} classes that training began with"
+                )
+            names = find_images(folder)
+            if not names and split == "train":
+                raise ValueError(f"The class folder {folder} has no images. Add some, or remove it.")
+            for name in names:
+                key = f"{label}/{_composed(name)}"
+                files[key if key not in files else f"{key} (2)"] = f"{folder}/{name}"
+        if not files:
+            raise ValueError(f"{self._folders[split]} has no images in class subfolders")
+        return files
+
+    def _open(self, split: str) -> None:
+        files = self._scans[split] = self._scan(split)
+        names = list(files)
+        if split == "train":
+            names = self._known = list(dict.fromkeys(self._known + names))
+            self._packed = None
+        labels = {label: index for index, label in enumerate(self.classes)}
+        folder = self._folders[split]
+        samples = [(files.get(name) or f"{folder}/{name}", labels[name.partition("/")[0]]) for name in names]
+        self._datasets[split] = FileImages(samples, self.classes, self.image_shape, self.cache_mb * 2**20)
+
+    def _forget(self) -> None:
+        self._parts, self._scans, self._datasets, self._packed = {}, {}, {}, None
