@@ -59,6 +59,33 @@ def reference_resnet(
     )
 
 
+def convnet(
+    num_classes: int = 10,
+    in_channels: int = 3,
+    hidden: Sequence[int] = (16, 32),
+    *,
+    activation: ActivationFactory = _relu,
+) -> nn.Sequential:
+    """Conv-BN layers, each after the first with stride 2, then a linear head on a 4×4 grid.
+
+    >>> import torch
+    >>> convnet(10, in_channels=1)(torch.zeros(5, 1, 8, 8)).shape
+    torch.Size([5, 10])
+    """
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    width = check_int("in_channels", in_channels, 1)
+    for depth, size in enumerate(hidden, 1):
+        check_int("hidden", size, 1)
+        layers[f"conv{depth}"] = nn.Conv2d(width, size, 3, min(depth, 2), padding=1, bias=False)
+        layers[f"bn{depth}"] = nn.BatchNorm2d(size)
+        layers[f"act{depth}"] = activation(size)
+        width = size
+    layers["pool"] = nn.AdaptiveAvgPool2d(4)
+    layers["flatten"] = nn.Flatten()
+    layers["head"] = nn.Linear(16 * width, check_int("num_classes", num_classes, 1))
+    return nn.Sequential(layers)
+
+
 def mlp(
     in_features: int,
     num_classes: int = 10,
