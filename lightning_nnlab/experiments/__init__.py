@@ -1,0 +1,1 @@
+"""Whole runs built from a config: one fit, a comparison of retraining methods, the demo and searches."""

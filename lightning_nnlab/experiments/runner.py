@@ -1,0 +1,84 @@
+"""One run from one config: LightningCLI, with what the data already knows filled in."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from jsonargparse import Namespace
+from pytorch_lightning.cli import ArgsType, LightningCLI
+
+# Imported so that a config can name their classes without the package, as in `class_path: DigitsData`.
+import lightning_nnlab.data
+import lightning_nnlab.models  # noqa: F401
+
+_FROM_DATA = ("num_classes", "image_shape")
+_NOISE = (
+    "LightningCLI's args parameter",
+    "does not have many workers",  # The images are in memory.
+    "smaller than the logging interval",  # The examples log by epoch.
+    "Total length of `list` across ranks is zero",  # val_fraction=0
+    # Lightning's use of names that torch and jsonargparse are retiring.
+    "LeafSpec",
+    "deprecated in v4",
+    "JSONARGPARSE_DEPRECATION",
+)
+
+
+@contextmanager
+def quiet_warnings() -> Iterator[None]:
+    """Hide the warnings that a user of `nnlab` has no reason or no way to act on."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", f"(?s).*({'|'.join(_NOISE)})")
+        yield
+
+
+class NnlabCLI(LightningCLI):
+    """LightningCLI that raises `ArgumentError` for a bad config, instead of printing its usage."""
+
+    def __init__(self, args: ArgsType = None, run: bool = True, **kwargs: Any) -> None:
+        kwargs.setdefault("seed_everything_default", 0)
+        kwargs["parser_kwargs"] = {"prog": "nnlab", "exit_on_error": False, **kwargs.get("parser_kwargs", {})}
+        with quiet_warnings():
+            super().__init__(args=args, run=run, **kwargs)
+
+    @property
+    def run_config(self) -> Namespace:
+        """The config of this run, without the level that names the subcommand."""
+        return self.config[self.subcommand] if self.subcommand else self.config
+
+    def before_instantiate_classes(self) -> None:
+        """Give the model the data's class count and image shape, and the Trainer the length of its rounds."""
+        config = self.run_config
+        if not config.get("data"):
+            return
+        parser = self._subcommand_parsers[self.subcommand] if self.subcommand else self.parser
+        data = parser.instantiate_classes(Namespace(data=config.data.clone())).data
+        vars(self).pop("config_dump", None)  # Lightning's copy for the checkpoint predates these values.
+        arguments = config.model.get("init_args", {})
+        for name in _FROM_DATA:
+            if name in arguments and arguments[name] is None and hasattr(data, name):
+                value = getattr(data, name)
+                arguments[name] = list(value) if isinstance(value, tuple) else value
+        trainer = config.trainer
+        if getattr(data, "num_rounds", 1) > 1 and trainer.max_epochs is None and trainer.max_steps == -1:
+            trainer.max_epochs = data.num_rounds * data.epochs_per_round
+
+    def after_instantiate_classes(self) -> None:
+        if self.subcommand not in (None, "fit") and self.run_config.get("ckpt_path") is None:
+            warnings.warn(
+                f"There is no --ckpt_path, so {self.subcommand} runs an untrained model.", stacklevel=1
+            )
+
+
+def build_cli(args: ArgsType, run: bool = False, **kwargs: Any) -> NnlabCLI:
+    """Parse `args` and build `.model`, `.datamodule` and `.trainer`. `kwargs` go to LightningCLI.
+
+    With `run=False`, `args` is a list such as `["--config", "a.yaml", "--model.lr=0.1"]` or a config as a
+    dict, and nothing is trained. With `run=True` it starts with a subcommand, which is then run.
+
+    >>> cli = build_cli(["--model=ImageClassifier", "--model.network=logistic", "--data=DigitsData"])
+    >>> cli.model.network.head
+    Linear(in_features=64, out_features=10, bias=True)
+    """
+    return NnlabCLI(args, run, **kwargs)
