@@ -49,6 +49,7 @@ class ImageFolderData(ImageData):
         if not self.root.is_dir():
             raise FileNotFoundError(f"The image folder {self.root} does not exist")
         self._folders = self._find_splits()
+        self.has_test_set = "test" in self._folders
         self.classes = sorted(_composed(folder.name) for folder in subfolders(self._folders["train"]))
         if len(self.classes) < 2:
             raise ValueError(
@@ -69,7 +70,7 @@ class ImageFolderData(ImageData):
                 break
 
     def load(self, split: str) -> Part:
-        if split == "test" and split not in self._folders:
+        if split == "test" and not self.has_test_set:
             raise FileNotFoundError(f"{self.root} has no test images: they belong in test/, beside train/")
         source = split if split in self._folders else "train"
         if source not in self._datasets:

@@ -45,6 +45,7 @@ class ImageData(LightningDataModule):
 
     classes: list[str]
     image_shape: tuple[int, int, int]
+    has_test_set = True
 
     def __init__(
         self,
@@ -97,6 +98,11 @@ class ImageData(LightningDataModule):
             return self.rounds
         total = len(self._part("train").rows)
         return [total * (done + 1) // self.rounds for done in range(self.rounds)]
+
+    def reseed(self, seed: int) -> None:
+        """Draw another order of arrival, keeping the images that are already decoded."""
+        self.seed = check_int("seed", seed)
+        self._parts.pop("train", None)
 
     def load(self, split: str) -> Part:
         """The samples of "train" (in order of arrival), "val" or "test"."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torchmetrics.classification import MulticlassAccuracy
 
+from lightning_nnlab import nn as layers
 from lightning_nnlab._trainer.namespaces import LightningModule
 from lightning_nnlab.functional._checks import check_choice, check_int, check_number
 from lightning_nnlab.models import networks
@@ -21,14 +22,15 @@ from lightning_nnlab.models.torchvision_networks import (
     torchvision_network,
 )
 
-_OWN_NETWORKS = ("logistic", "mlp", "convnet", "reference_resnet")
+_OWN_NETWORKS = ("logistic", "mlp", "convnet", "reference_resnet", "residual")
 
 
 class ImageClassifier(LightningModule):
     """Classifies batches of images in [0, 1]. Logs `loss` and `accuracy` under `train/`, `val/` and `test/`.
 
     Args:
-        network: "logistic", "mlp", "convnet", "reference_resnet", or a torchvision model such as "resnet18".
+        network: "logistic", "mlp", "convnet", "reference_resnet", "residual" (`nn.ResidualNetwork`), or a
+            torchvision model such as "resnet18".
         num_classes: Number of classes. `nnlab` takes it from the data.
         image_shape: Channels, height and width. `nnlab` takes them from the data.
         network_args: Further arguments of the network, such as `{"hidden": [512, 512]}` for "mlp".
@@ -37,7 +39,7 @@ class ImageClassifier(LightningModule):
         optimizer: "adam", "adamw" or "sgd".
         lr: The learning rate, or the peak of its schedule.
         momentum: Nesterov momentum of "sgd".
-        weight_decay: Applied to weight matrices and filters only.
+        weight_decay: Spares the shape parameters of activations and the gates of residual blocks.
         schedule: "constant", "cosine" or "one_cycle". It spans each round of data, or else the whole fit.
         channels_last: Use the memory layout in which convolutions are fastest under mixed precision.
 
@@ -125,8 +127,6 @@ class ImageClassifier(LightningModule):
     def configure_optimizers(self) -> Any:
         groups: Any = self.parameters()
         if self.weight_decay:
-            from lightning_nnlab import nn as layers
-
             groups = layers.parameter_groups(self, self.weight_decay)
         optimizer: torch.optim.Optimizer
         if self.optimizer_name == "sgd":
@@ -192,8 +192,6 @@ def _build(
     activation: str | None,
     pretrained: bool | str,
 ) -> nn.Module:
-    if activation is not None:
-        from lightning_nnlab import nn as layers
     if name not in _OWN_NETWORKS:
         known = torchvision_names()
         if name not in known:
@@ -204,10 +202,14 @@ def _build(
             )
         network = torchvision_network(name, classes, shape[-1], pretrained, **options)
         if activation is not None:
-            layers.swap_activations(network, activation)
+            raise ValueError(f"activation cannot be chosen for the torchvision model {name!r}")
         return network
     if pretrained:
         raise ValueError(f"pretrained needs a torchvision network, got network={name!r}")
+    if name == "residual":
+        options = {"kind": "conv", "activation": activation or "relu", **options}
+        inputs = shape[0] if options["kind"] == "conv" else math.prod(shape)
+        return layers.ResidualNetwork(inputs, classes, **options)
     if activation is not None:
         options = {"activation": partial(layers.activation, activation), **options}
     if name == "logistic":

@@ -2,10 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor, nn
 
 from lightning_nnlab.functional._checks import check_int
+from lightning_nnlab.nn import InitializedLinear, lecun_normal_
 
 ActivationFactory = Callable[[int], nn.Module]
 """Builds an activation for a given number of channels."""
@@ -96,6 +98,8 @@ def mlp(
 ) -> nn.Sequential:
     """A multilayer perceptron on flattened inputs. With `hidden=()` it is logistic regression.
 
+    Layers that feed SELU get LeCun's initialisation, which makes the network self-normalising.
+
     >>> import torch
     >>> mlp(64, 10, hidden=[32])(torch.zeros(5, 1, 8, 8)).shape
     torch.Size([5, 10])
@@ -103,10 +107,12 @@ def mlp(
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     width = check_int("in_features", in_features, 1)
     for depth, size in enumerate(hidden, 1):
-        layers[f"linear{depth}"] = nn.Linear(width, check_int("hidden", size, 1), bias=not batch_norm)
+        act = activation(check_int("hidden", size, 1))
+        linear = partial(InitializedLinear, init=lecun_normal_) if isinstance(act, nn.SELU) else nn.Linear
+        layers[f"linear{depth}"] = linear(width, size, bias=not batch_norm)
         if batch_norm:
             layers[f"bn{depth}"] = nn.BatchNorm1d(size)
-        layers[f"act{depth}"] = activation(size)
+        layers[f"act{depth}"] = act
         width = size
     layers["head"] = nn.Linear(width, check_int("num_classes", num_classes, 1))
     return nn.Sequential(layers)
