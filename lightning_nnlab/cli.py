@@ -1,10 +1,12 @@
 """The `nnlab` command."""
 
 import os
+import re
 import sys
 from argparse import ArgumentError
 from collections.abc import Sequence
 from importlib import import_module
+from pickle import UnpicklingError
 
 _EXPERIMENTS = ("demo", "compare", "search")
 _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
@@ -19,6 +21,41 @@ usage: nnlab COMMAND [options]
   search     try many values of a config's fields
 
 `nnlab COMMAND --help` lists the options of a command."""
+
+
+# jsonargparse reports on every type that a field could have had, and then repeats the whole section.
+_REWRITES = (
+    (r"(?m)^ *(Does not validate against|Subtypes:|Errors:|Given value type:).*", ""),
+    (r"- Expected a <class 'NoneType'>", ""),
+    (r"(?m)^ *(- Not a valid subclass of \w+$|Subclass types expect|- a class path|- a dict with).*", ""),
+    (r"(?m)^ *Given value: \[?(\{|Namespace|NestedArg).*", ""),
+    (r"Given value:", "Got value:"),
+    (r"Parser key \"(.*?)\":", r"\1:"),
+    (r"Problem with given class_path '(?:\w+\.)*(\w+)':", r"\1:"),
+    (r"Expected a (?:<class '(.*?)'>|typing\.Literal(\[.*\]))\.?", r"Expected \1\2."),
+    (r"Expected a dot import path string: ", "There is no class named "),
+    (
+        r"\w+:\s+Option 'class_path' is not accepted",
+        "Arguments belong under init_args, not beside class_path",
+    ),
+    (r"Unexpected config: \s*$", "The config is empty"),
+    (r'in "<unicode string>", ', "at "),
+    (r"(?m)^ *- ", ""),
+    (r"\s*\n\s*", " "),
+)
+
+
+def _brief(error: Exception) -> str:
+    """An error's message on one line. Text that matches no rewrite passes through."""
+    message = str(error)
+    if isinstance(error, UnicodeDecodeError):
+        return f"A file is not UTF-8 text, as a config must be: {message}"
+    if isinstance(error, UnpicklingError):
+        return "A checkpoint or weights file is damaged, or does not load with weights_only=True"
+    if isinstance(error, ArgumentError) or "Union subtypes" in message:
+        for pattern, replacement in _REWRITES:
+            message = re.sub(pattern, replacement, message)
+    return message.strip()
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -37,10 +74,17 @@ def main(argv: Sequence[str] | None = None) -> None:
             import_module(f"lightning_nnlab.experiments.{command}").main(options)
         else:
             import_module("lightning_nnlab.experiments.runner").build_cli([command, *options], run=True)
-    except (ArgumentError, MisconfigurationException, OSError, TypeError, ValueError) as error:
+    except (
+        ArgumentError,
+        MisconfigurationException,
+        OSError,
+        TypeError,
+        UnpicklingError,
+        ValueError,
+    ) as error:
         if os.environ.get("NNLAB_TRACEBACK"):
             raise
-        sys.exit(f"nnlab {command}: {error}")
+        sys.exit(f"nnlab {command}: {_brief(error)}")
 
 
 if __name__ == "__main__":

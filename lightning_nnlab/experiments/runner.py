@@ -1,10 +1,13 @@
 """One run from one config: LightningCLI, with what the data already knows filled in."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import yaml
 from jsonargparse import Namespace
 from pytorch_lightning.cli import ArgsType, LightningCLI
 
@@ -33,6 +36,21 @@ def quiet_warnings() -> Iterator[None]:
         yield
 
 
+def _refuse_repeated_keys(node: yaml.Node, file: str) -> None:
+    """YAML keeps only the last of two equal keys, so a pasted `trainer:` would silently erase the first."""
+    if isinstance(node, yaml.MappingNode):
+        lines: dict[str, int] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if key.value in lines:
+                raise ValueError(f"{file} has {key.value!r} twice, on lines {lines[key.value]} and {line}")
+            lines[key.value] = line
+            _refuse_repeated_keys(value, file)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _refuse_repeated_keys(item, file)
+
+
 class NnlabCLI(LightningCLI):
     """LightningCLI that raises `ArgumentError` for a bad config, instead of printing its usage."""
 
@@ -48,10 +66,14 @@ class NnlabCLI(LightningCLI):
         return self.config[self.subcommand] if self.subcommand else self.config
 
     def before_instantiate_classes(self) -> None:
+        for file in map(os.fspath, filter(None, self.run_config.get("config") or [])):
+            if Path(file).is_file():
+                _refuse_repeated_keys(yaml.compose(Path(file).read_bytes(), yaml.SafeLoader), file)
+        if self.run_config.get("data"):
+            self._fill_in_from_data(self.run_config)
+
+    def _fill_in_from_data(self, config: Namespace) -> None:
         """Give the model the data's class count and image shape, and the Trainer the length of its rounds."""
-        config = self.run_config
-        if not config.get("data"):
-            return
         parser = self._subcommand_parsers[self.subcommand] if self.subcommand else self.parser
         data = parser.instantiate_classes(Namespace(data=config.data.clone())).data
         vars(self).pop("config_dump", None)  # Lightning's copy for the checkpoint predates these values.
