@@ -1,7 +1,9 @@
-"""What the activations share: precision, channel alignment, and when a hand-written kernel may run."""
+"""What the layers share: precision, channel alignment, and when a hand-written kernel may run."""
 
 import math
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +19,11 @@ def working_dtype(x: Tensor) -> torch.dtype:
     if not x.is_floating_point():
         raise TypeError(f"the input must be a floating-point tensor, got {x.dtype}")
     return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def full_precision(x: Tensor) -> AbstractContextManager[Any]:
+    """A context with autocast off on the device of `x`."""
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 def along(values: Tensor, x: Tensor, dim: int, owner: str) -> Tensor:
@@ -40,9 +47,14 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_eager() -> bool:
+    """Whether no compiler, tracer or transform is at work. Those need the formula, and cannot read values."""
+    return not (torch.compiler.is_compiling() or torch._C._is_tracing() or in_transform())
+
+
 def is_plain(*tensors: Tensor) -> bool:
-    """Whether these are ordinary tensors in eager mode. Tracers and transforms need the formula."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or in_transform():
+    """Whether these are ordinary tensors in eager mode."""
+    if not is_eager():
         return False
     for tensor in tensors:
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta or tensor.is_nested:
@@ -64,16 +76,17 @@ def is_plain_backward(grad: Tensor) -> bool:
 def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching views of about `BLOCK` elements, cut along the first tensor's outermost dimensions.
 
-    The others have its rank; where one has size 1 it is broadcast, and so left whole. Only the CPU
+    The others broadcast against it, and are left whole where they do. Only the CPU
     gains from blocks: elsewhere the tensors come back as they are.
     """
     lead = tensors[0]
     if lead.numel() <= BLOCK or not lead.is_cpu:
         yield tensors
         return
-    dim = max((d for d in range(lead.ndim) if lead.shape[d] > 1), key=lead.stride)
+    dim = max((d for d in range(-lead.ndim, 0) if lead.shape[d] > 1), key=lead.stride)
     size = lead.shape[dim]
-    step = math.ceil(size / math.ceil(lead.numel() / BLOCK))
-    for start in range(0, size, step):
-        length = min(step, size - start)
-        yield from blocks(*(t.narrow(dim, start, length) if t.shape[dim] > 1 else t for t in tensors))
+    step = max(1, BLOCK * size // lead.numel())
+    count = math.ceil(size / step)
+    parts = (t.split(step, dim) if t.ndim >= -dim and t.shape[dim] > 1 else [t] * count for t in tensors)
+    for group in zip(*parts, strict=True):
+        yield from blocks(*group)
