@@ -45,6 +45,8 @@ class ImageFolderData(ImageData):
             raise ValueError(f"channels must be 1 or 3, got {channels}")
         self.image_shape = (channels, check_int("image_size", image_size, 1), image_size)
         self.cache_mb = check_int("cache_mb", cache_mb)
+        if not root:
+            raise ValueError(f"root must name the image folder, got {root!r}")
         self.root = Path(root).expanduser()
         if not self.root.is_dir():
             raise FileNotFoundError(f"The image folder {self.root} does not exist")

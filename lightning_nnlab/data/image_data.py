@@ -118,10 +118,10 @@ class ImageData(LightningDataModule):
     def setup(self, stage: str) -> None:
         if stage != "fit" or self.trainer is None or self.num_rounds == 1:
             return
-        period = self.trainer.reload_dataloaders_every_n_epochs
+        period = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
         if period > 1:  # Lightning shifts a longer period when it resumes, and data would come late.
             raise ValueError(f"Data in rounds needs reload_dataloaders_every_n_epochs=1, got {period}")
-        self.trainer.reload_dataloaders_every_n_epochs = 1
+        self.trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
         last_arrival = (self.num_rounds - 1) * self.epochs_per_round
         if 0 <= (self.trainer.max_epochs or -1) <= last_arrival:
             warnings.warn(

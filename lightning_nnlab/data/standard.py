@@ -91,7 +91,7 @@ class TorchvisionData(ImageData):
             except (RuntimeError, OSError) as error:
                 raise OSError(f"Could not load {self.name} into {self.root}: {error}") from error
             pixels = torch.as_tensor(source.data)
-            if self.name.startswith("cifar"):
+            if self.name in ("cifar10", "cifar100"):
                 pixels = pixels.permute(0, 3, 1, 2)
             labels = torch.as_tensor(source.labels if self.name == "svhn" else source.targets)
             self._loaded[train] = TensorImages(pixels.reshape(-1, *self.image_shape), labels)

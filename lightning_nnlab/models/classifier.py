@@ -4,11 +4,12 @@ import difflib
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_nnlab import nn as layers
@@ -23,6 +24,25 @@ from lightning_nnlab.models.torchvision_networks import (
 )
 
 _OWN_NETWORKS = ("logistic", "mlp", "convnet", "reference_resnet", "residual")
+
+
+class _MeanLoss(Metric):
+    """The mean over samples. Unlike `MeanMetric`, it reports a NaN and never waits for the device."""
+
+    total: Tensor
+    count: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("total", torch.zeros((), dtype=torch.float32), dist_reduce_fx="sum")
+        self.add_state("count", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, loss: Tensor, samples: int) -> None:
+        self.total = self.total + loss.float() * samples
+        self.count = self.count + samples
+
+    def compute(self) -> Tensor:
+        return self.total / self.count
 
 
 class ImageClassifier(LightningModule):
@@ -87,14 +107,17 @@ class ImageClassifier(LightningModule):
             network, num_classes, self.image_shape, network_args or {}, activation, pretrained
         )
         if channels_last:
-            self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.network.to(memory_format=torch.channels_last)
         # torchvision's three statistics also broadcast a grey image to the three channels it expects.
         mean, std = ((0.5,), (0.5,)) if network in _OWN_NETWORKS else input_statistics(network)
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
-        self.train_accuracy, self.val_accuracy, self.test_accuracy = (
-            MulticlassAccuracy(num_classes, average="micro", validate_args=False) for _ in range(3)
-        )
+        self.metrics = nn.ModuleDict()
+        for stage in ("train", "val", "test"):
+            self.metrics[f"{stage}/loss"] = _MeanLoss()
+            self.metrics[f"{stage}/accuracy"] = MulticlassAccuracy(
+                num_classes, average="micro", validate_args=False
+            )
         self._batches_done = 0
 
     def forward(self, images: Tensor) -> Tensor:
@@ -104,6 +127,8 @@ class ImageClassifier(LightningModule):
         return self.network(images)
 
     def setup(self, stage: str) -> None:
+        for metric in self.metrics.values():  # An interrupted run leaves them half full.
+            cast(Metric, metric).reset()
         in_data = getattr(self._datamodule, "num_classes", self.num_classes)
         if in_data != self.num_classes:
             raise ValueError(
@@ -112,13 +137,13 @@ class ImageClassifier(LightningModule):
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
         self._batches_done = batch_idx + 1
-        return self._step(batch, "train", self.train_accuracy)
+        return self._step(batch, "train")
 
     def validation_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
-        return self._step(batch, "val", self.val_accuracy)
+        return self._step(batch, "val")
 
     def test_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
-        return self._step(batch, "test", self.test_accuracy)
+        return self._step(batch, "test")
 
     def predict_step(self, batch: Sequence[Tensor] | Tensor, batch_idx: int) -> Tensor:
         """Class probabilities."""
@@ -154,16 +179,18 @@ class ImageClassifier(LightningModule):
     def _datamodule(self) -> object:
         return getattr(self.trainer, "datamodule", None)
 
-    def _step(self, batch: Sequence[Tensor], stage: str, accuracy: MulticlassAccuracy) -> Tensor:
+    def _step(self, batch: Sequence[Tensor], stage: str) -> Tensor:
         images, labels = batch
         logits = self(images)
         loss = cross_entropy(logits, labels)
-        accuracy.update(logits.argmax(dim=1), labels)
-        log = partial(
-            self.log, on_step=False, on_epoch=True, prog_bar=stage != "test", batch_size=len(labels)
-        )
-        log(f"{stage}/loss", loss, sync_dist=True)
-        log(f"{stage}/accuracy", accuracy)
+        inputs = {"loss": (loss.detach(), len(labels)), "accuracy": (logits.argmax(dim=1), labels)}
+        for name, arguments in inputs.items():
+            metric = cast(Metric, self.metrics[f"{stage}/{name}"])
+            metric.update(*arguments)
+            # Lightning computes and resets a logged Metric when the epoch ends, so one call is enough.
+            # A call at every step would take a fifth of a small network's time.
+            if metric.update_count == 1:
+                self.log(f"{stage}/{name}", metric, on_step=False, on_epoch=True, prog_bar=stage != "test")
         return loss
 
     def _steps_left_in_round(self) -> int:
@@ -195,14 +222,14 @@ def _build(
     if name not in _OWN_NETWORKS:
         known = torchvision_names()
         if name not in known:
-            close = difflib.get_close_matches(name, [*_OWN_NETWORKS, *known], n=1)
+            close = difflib.get_close_matches(str(name).lower(), [*_OWN_NETWORKS, *known], n=1)
             raise ValueError(
                 f"network must be one of {', '.join(_OWN_NETWORKS)} or a torchvision classifier, got {name!r}"
                 + (f". Did you mean {close[0]!r}?" if close else "")
             )
         network = torchvision_network(name, classes, shape[-1], pretrained, **options)
         if activation is not None:
-            raise ValueError(f"activation cannot be chosen for the torchvision model {name!r}")
+            layers.swap_activations(network, activation)
         return network
     if pretrained:
         raise ValueError(f"pretrained needs a torchvision network, got network={name!r}")

@@ -42,12 +42,33 @@ def test_each_network_learns_and_reloads_with_scikit_learns_metrics(network, opt
     assert metrics["test/accuracy"] > 0.7
 
 
-@pytest.mark.parametrize("network", ["mlp", "convnet", "reference_resnet", "residual"])
+@pytest.mark.parametrize("network", ["mlp", "convnet", "reference_resnet", "residual", "shufflenet_v2_x0_5"])
 def test_the_activation_is_chosen_by_name(network):
     model = build(network, activation="snake", image_shape=(3, 12, 10))
     kinds = {type(module) for module in model.modules()}
     assert Snake in kinds and nn.ReLU not in kinds
     assert model(torch.rand(2, 3, 12, 10)).shape == (2, 10)
+
+
+def test_each_epoch_logs_its_own_mean_and_a_nan_shows():
+    class Losses(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            self.total = 0.0
+            if trainer.current_epoch == 2:
+                module.network.head.bias.data.fill_(torch.nan)
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            self.total += float(outputs["loss"]) * len(batch[1])
+
+        def on_train_epoch_end(self, trainer, module):
+            pairs.append((float(trainer.callback_metrics["train/loss"]), self.total / 50))
+
+    pairs = []
+    trainer = pl.Trainer(max_epochs=3, callbacks=[Losses()], enable_checkpointing=False, **QUIET)
+    trainer.fit(build(), datamodule=DigitsData(train_size=50, batch_size=16))
+    logged, expected = zip(*pairs, strict=True)
+    assert logged == pytest.approx(expected, nan_ok=True)
+    assert logged[1] < logged[0] and torch.tensor(logged[2]).isnan()
 
 
 def test_a_selu_mlp_keeps_unit_variance():

@@ -4,6 +4,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
+from lightning_nnlab import ShrinkAndPerturb
 from lightning_nnlab.data import DigitsData
 from lightning_nnlab.models import ImageClassifier
 
@@ -71,6 +72,11 @@ def test_a_resumed_fit_continues_the_schedule(tmp_path):
         assert (
             rates("one_cycle", data, tmp_path, tmp_path / f"epoch={epoch}.ckpt", max_epochs=4) == whole[done:]
         )
+
+
+def test_an_event_restarts_it_over_what_is_left(tmp_path):
+    used = rates("cosine", {"train_size": 30}, tmp_path, callbacks=[ShrinkAndPerturb(when=[1])], max_epochs=3)
+    assert used == pytest.approx(torchs("cosine", 9)[:3] + torchs("cosine", 6))
 
 
 def test_a_fit_with_no_end_is_refused(tmp_path):
