@@ -11,9 +11,7 @@ import yaml
 from jsonargparse import Namespace
 from pytorch_lightning.cli import ArgsType, LightningCLI
 
-# Imported so that a config can name their classes without the package, as in `class_path: DigitsData`.
-import lightning_nnlab.data
-import lightning_nnlab.models  # noqa: F401
+import lightning_nnlab
 
 _FROM_DATA = ("num_classes", "image_shape")
 _NOISE = (
@@ -36,7 +34,7 @@ def quiet_warnings() -> Iterator[None]:
         yield
 
 
-def _refuse_repeated_keys(node: yaml.Node, file: str) -> None:
+def _refuse_repeated_keys(node: yaml.Node | None, file: str) -> None:
     """YAML keeps only the last of two equal keys, so a pasted `trainer:` would silently erase the first."""
     if isinstance(node, yaml.MappingNode):
         lines: dict[str, int] = {}
@@ -55,6 +53,9 @@ class NnlabCLI(LightningCLI):
     """LightningCLI that raises `ArgumentError` for a bad config, instead of printing its usage."""
 
     def __init__(self, args: ArgsType = None, run: bool = True, **kwargs: Any) -> None:
+        # Once a class is imported, a config can name it without its package: `class_path: StepDecay`.
+        for name in (*lightning_nnlab.__all__, "data", "models"):
+            getattr(lightning_nnlab, name)
         kwargs.setdefault("seed_everything_default", 0)
         kwargs["parser_kwargs"] = {"prog": "nnlab", "exit_on_error": False, **kwargs.get("parser_kwargs", {})}
         with quiet_warnings():

@@ -1,0 +1,32 @@
+# CIFAR-10 in two rounds on every GPU, with DDP, fp16 and synchronised BatchNorm.
+#   nnlab fit --config configs/cifar10_ddp.yaml
+# It has not been run on GPUs: the tests check that it parses, and train it on the CPU without its strategy.
+seed_everything: 0
+model:
+  class_path: lightning_nnlab.models.ImageClassifier
+  init_args:
+    network: reference_resnet
+    optimizer: sgd
+    lr: 0.2
+    weight_decay: 0.0005
+    schedule: one_cycle
+    channels_last: true
+data:
+  class_path: lightning_nnlab.data.TorchvisionData
+  init_args:
+    name: cifar10
+    rounds: 2
+    epochs_per_round: 30
+    batch_size: 128  # on each GPU
+    flip: true
+    shift: 4
+trainer:
+  accelerator: gpu
+  devices: -1
+  precision: 16-mixed
+  strategy: ddp
+  sync_batchnorm: true
+  callbacks:
+    - class_path: lightning_nnlab.ShrinkAndPerturb
+    - class_path: lightning_nnlab.AlignmentMonitor
+    - class_path: lightning_nnlab.BatchNormMonitor

@@ -1,0 +1,192 @@
+"""`nnlab compare`: train one config from scratch, warm and with shrink-and-perturb as its data arrives."""
+
+import io
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.cli import LightningArgumentParser
+from pytorch_lightning.loggers import TensorBoardLogger
+from tqdm import tqdm
+
+from lightning_nnlab import LabelNoise, ShrinkAndPerturb
+from lightning_nnlab._trainer.namespaces import Callback
+from lightning_nnlab.data import ImageData
+from lightning_nnlab.experiments.report import Comparison, Run
+from lightning_nnlab.experiments.runner import NnlabCLI, quiet_warnings
+from lightning_nnlab.functional._checks import check_int
+
+
+class _StartOver(Callback):
+    """Begins every round from the weights of the newly built model, times `scale`."""
+
+    def __init__(self, model: pl.LightningModule, epochs_per_round: int, scale: float) -> None:
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.mul_(scale if parameter.requires_grad else 1)
+        self.initial = {key: value.clone() for key, value in model.state_dict().items()}
+        self.epochs_per_round = epochs_per_round
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.current_epoch % self.epochs_per_round == 0:
+            pl_module.load_state_dict(self.initial)
+
+
+class _Record(Callback):
+    """Notes the validation accuracy of each epoch, and moves the progress bar that all runs share."""
+
+    def __init__(self, bar: "tqdm[Any]") -> None:
+        self.bar = bar
+        self.accuracy: dict[int, float] = {}
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.bar.update()
+
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            if "val/accuracy" not in trainer.callback_metrics:
+                raise ValueError("The comparison needs a model that logs val/accuracy")
+            self.accuracy[trainer.current_epoch] = float(trainer.callback_metrics["val/accuracy"])
+
+
+class _CompareCLI(NnlabCLI):
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--seeds", type=int, default=3, help="Run seeds 0, 1, ... up to this many.")
+        parser.add_argument(
+            "--scaled_control",
+            action="store_true",
+            help="Also train from scratch with the initial weights times the shrink factor.",
+        )
+
+    def instantiate_trainer(self, **kwargs: Any) -> pl.Trainer:
+        # A Trainer adds its default callbacks to the list that it is given, so it gets a copy.
+        return super().instantiate_trainer(**{"callbacks": _configured_callbacks(self), **kwargs})
+
+
+@contextmanager
+def _only_warnings() -> Iterator[None]:
+    """Hide what Lightning announces for each Trainer."""
+    logging.disable(logging.INFO)
+    try:
+        with quiet_warnings():
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def compare(args: Sequence[str], name: str = "compare") -> Comparison:
+    """Run a `fit` config once per method and seed, and write the logs, a table and a figure.
+
+    The methods differ only in the weights with which a round starts: all of them clear the optimiser and
+    restart the schedule. Within a seed they share their initial weights and the order in which data arrives.
+    """
+    with _only_warnings():
+        cli = _CompareCLI(
+            list(args),
+            run=False,
+            save_config_callback=None,
+            trainer_defaults={"devices": 1},
+            parser_kwargs={"prog": f"nnlab {name}"},
+        )
+        data, epochs = _checked_rounds(cli)
+        seeds = range(check_int("seeds", cli.config.seeds, 1))
+        methods = ["scratch", "warm_start", "shrink_and_perturb"] + [
+            "scaled_scratch"
+        ] * cli.config.scaled_control
+        # Reading the evaluation data now finds its faults before any training is spent.
+        split = "test" if data.has_test_set else "val"
+        if data.has_test_set:
+            data.test_dataloader()
+        root = Path(cli.trainer.default_root_dir, "lightning_logs")
+        folder = Path(TensorBoardLogger(root, name).log_dir)
+        restart = _configured_restart(cli)
+        comparison = Comparison(
+            folder, split, data.round_sizes, data.epochs_per_round, restart.shrink, restart.perturb
+        )
+        folder.mkdir(parents=True)
+        cli.parser.save(cli.config, folder / "config.yaml", multifile=False)
+        with tqdm(
+            total=len(seeds) * len(methods) * epochs, unit="epoch", leave=False, file=sys.stderr
+        ) as bar:
+            for seed in seeds:
+                data.reseed(seed)
+                for method in methods:
+                    bar.set_description(f"seed {seed}, {method}")
+                    comparison.runs.append(_run(cli, data, method, seed, comparison, _Record(bar)))
+        comparison.write()
+    return comparison
+
+
+def _checked_rounds(cli: NnlabCLI) -> tuple[ImageData, int]:
+    data, trainer = cli.datamodule, cli.trainer
+    if not isinstance(data, ImageData) or data.num_rounds < 2:
+        raise ValueError(
+            "The comparison needs image data that arrives in rounds: set data.rounds to 2 or more"
+        )
+    epochs = data.num_rounds * data.epochs_per_round
+    if trainer.max_epochs != epochs or trainer.max_steps != -1:
+        raise ValueError(
+            f"The rounds take {epochs} epochs: remove trainer.max_epochs and trainer.max_steps, and set "
+            "data.epochs_per_round instead"
+        )
+    if trainer.world_size > 1:
+        raise ValueError("The comparison runs on one device: set trainer.devices to 1")
+    if not data.val_dataloader():
+        raise ValueError("The comparison needs validation data: set data.val_fraction above 0")
+    return data, epochs
+
+
+def _configured_callbacks(cli: NnlabCLI) -> list[Any]:
+    """The config's callbacks, without progress bars and summaries."""
+    given = cli.config_init.trainer.callbacks or []
+    given = given if isinstance(given, list) else [given]
+    return [
+        each for each in given if not isinstance(each, pl.callbacks.ProgressBar | pl.callbacks.ModelSummary)
+    ]
+
+
+def _configured_restart(cli: NnlabCLI) -> ShrinkAndPerturb:
+    found = [each for each in _configured_callbacks(cli) if isinstance(each, ShrinkAndPerturb)]
+    if len(found) > 1:
+        raise ValueError(f"The comparison takes one ShrinkAndPerturb, but the config has {len(found)}")
+    return found[0] if found else ShrinkAndPerturb()
+
+
+def _run(cli: NnlabCLI, data: ImageData, method: str, seed: int, into: Comparison, record: _Record) -> Run:
+    pl.seed_everything(seed, workers=True)
+    cli.instantiate_classes()
+    model, restart = cli.model, _configured_restart(cli)
+    starts: list[Callback] = [restart if method == "shrink_and_perturb" else ShrinkAndPerturb(1, 0)]
+    if method.endswith("scratch"):
+        starts.insert(
+            0, _StartOver(model, data.epochs_per_round, 1 if method == "scratch" else restart.shrink)
+        )
+    others = [each for each in _configured_callbacks(cli) if each is not restart]
+    for each in (restart, *others):
+        if isinstance(each, LabelNoise | ShrinkAndPerturb):
+            each.seed += seed
+    trainer = cli.instantiate_trainer(
+        callbacks=[*starts, *others, record],
+        logger=TensorBoardLogger(into.folder, method, f"seed_{seed}", default_hp_metric=False),
+        enable_checkpointing=any(isinstance(each, pl.callbacks.Checkpoint) for each in others),
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        num_sanity_val_steps=0,
+    )
+    with redirect_stdout(io.StringIO()):  # The monitors print their findings, which TensorBoard has too.
+        trainer.fit(model, datamodule=data)
+    if trainer.current_epoch != trainer.max_epochs:
+        raise ValueError(f"{method} stopped after {trainer.current_epoch} epochs, so it cannot be compared")
+    evaluate = trainer.test if into.split == "test" else trainer.validate
+    (metrics,) = evaluate(model, datamodule=data, verbose=False)
+    return Run(method, seed, metrics[f"{into.split}/accuracy"], record.accuracy, others)
+
+
+def main(argv: Sequence[str]) -> None:
+    comparison = compare(argv)
+    print(f"{comparison.table()}\n\n{comparison.where_to_look()}")
