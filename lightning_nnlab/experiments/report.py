@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from shutil import which
 from typing import Any
@@ -94,12 +95,14 @@ class Comparison:
         (self.folder / "results.md").write_text(self.table() + "\n", encoding="utf-8")
         figure = Figure(figsize=(8, 4), layout="constrained")
         axes = figure.subplots()
-        means = []
+        settled, best = [], 0.0
         for method, runs in self.by_method().items():
             epochs = [epoch + 1 for epoch in runs[0].curve]
             seeds = [[100 * run.curve[epoch - 1] for run in runs] for epoch in epochs]
             mean = [statistics.mean(values) for values in seeds]
-            means += mean
+            late = [2 * ((epoch - 1) % self.epochs_per_round + 1) > self.epochs_per_round for epoch in epochs]
+            settled += compress(mean, late)
+            best = max(best, *map(max, seeds))
             axes.plot(epochs, mean, color=_COLOURS[method], label=self.label(method))
             axes.fill_between(
                 epochs,
@@ -118,10 +121,9 @@ class Comparison:
             axes.axvline(start, color="#bbbbbb", linewidth=0.8)
             axes.text(start, 1.01, f" {size:,}", transform=axes.get_xaxis_transform(), fontsize=9)
         # A model that has just started over scores near chance. Those points would flatten the rest.
-        floor = sorted(means)[len(means) // 8]
-        axes.set_ylim(floor - 1, min(100, max(means) + 2))
+        axes.set_ylim(max(0, min(settled, default=0) - 3), best + 0.5)
         axes.set_title("Training images so far", fontsize=9, loc="left", pad=18)
-        axes.set(xlabel="Epoch", ylabel="Validation accuracy, % (mean and range)")
+        axes.set(xlabel="Epoch", ylabel="Validation accuracy, %\n(mean and range over seeds)")
         axes.spines[["top", "right"]].set_visible(False)
         figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
         figure.savefig(self.folder / "accuracy.png", dpi=110)

@@ -1,0 +1,24 @@
+import shlex
+from pathlib import Path
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lightning_nnlab.cli import main
+
+
+def test_one_seed_shows_the_gap_and_all_five_callbacks(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    monkeypatch.setenv("PL_SEED_WORKERS", "0")
+    main(["demo", "--seeds=1"])
+    lines = capsys.readouterr().out.splitlines()
+
+    scratch, warm, shrunk = (float(line.split("|")[2]) for line in [x for x in lines if x.startswith("|")][2:5])
+    assert warm + 2 < min(scratch, shrunk)
+
+    program, _, folder = shlex.split(lines[-1])
+    assert Path(program).stem == "tensorboard"
+    events = EventAccumulator(f"{folder}/shrink_and_perturb/seed_0").Reload()
+    groups = {tag.partition("/")[0] for tag in events.Tags()["scalars"]}
+    assert groups >= {"shrink_and_perturb", "step_decay", "label_noise", "alignment", "batch_norm"}
+    assert events.Scalars("shrink_and_perturb/events")[-1].value == 2
