@@ -1,11 +1,12 @@
 """A user's own images, one subfolder per class."""
 
 import json
+import os
 import unicodedata
 import warnings
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_nnlab.data.image_data import ImageData, Part
 from lightning_nnlab.data.image_files import FileImages, find_images, subfolders
@@ -16,6 +17,11 @@ _SPLIT_FOLDERS = {
     "val": ("val", "valid", "validation"),
     "test": ("test", "testing"),
 }
+
+
+class _File(NamedTuple):
+    path: str
+    modified: int
 
 
 def _composed(name: str) -> str:
@@ -51,7 +57,7 @@ class ImageFolderData(ImageData):
         if not self.root.is_dir():
             raise FileNotFoundError(f"The image folder {self.root} does not exist")
         self._folders = self._find_splits()
-        self.has_test_set = "test" in self._folders
+        self.has_test_set = "test" in self._folders and bool(subfolders(self._folders["test"]))
         self.classes = sorted(_composed(folder.name) for folder in subfolders(self._folders["train"]))
         if len(self.classes) < 2:
             raise ValueError(
@@ -61,7 +67,7 @@ class ImageFolderData(ImageData):
         # callbacks use as its identity: new files are appended, and a deleted one keeps its place.
         self._known: list[str] = []
         self._packed: bytes | None = None
-        self._scans: dict[str, dict[str, str]] = {}
+        self._scans: dict[str, dict[str, _File]] = {}
         self._datasets: dict[str, FileImages] = {}
 
     def setup(self, stage: str) -> None:
@@ -73,7 +79,9 @@ class ImageFolderData(ImageData):
 
     def load(self, split: str) -> Part:
         if split == "test" and not self.has_test_set:
-            raise FileNotFoundError(f"{self.root} has no test images: they belong in test/, beside train/")
+            raise FileNotFoundError(
+                f"{self.root} has no test images: they belong in test/CLASS/, beside train/"
+            )
         source = split if split in self._folders else "train"
         if source not in self._datasets:
             self._open(source)
@@ -114,6 +122,12 @@ class ImageFolderData(ImageData):
         }
         # "train" can also be a class, next to "bus" and "car". A split holds class folders, not images.
         if "train" in found and subfolders(found["train"]):
+            beside = [folder for folder in present.values() if folder not in found.values()]
+            if len(found) == 1 and (rival := next(filter(find_images, beside), None)):
+                raise ValueError(
+                    f"{found['train']} could be a split, or a class like {rival.name!r}. If it is the split, "
+                    "give it as root. If it is a class, rename it."
+                )
             return found
         for folder in found.values():
             if subfolders(folder):
@@ -124,8 +138,8 @@ class ImageFolderData(ImageData):
             raise ValueError(f"{found['train']} needs one subfolder per class, and has none")
         return {"train": self.root}
 
-    def _scan(self, split: str) -> dict[str, str]:
-        """The files of a split folder: {"class/name": path}."""
+    def _scan(self, split: str) -> dict[str, _File]:
+        """The files of a split folder, by "class/name"."""
         files = {}
         for folder in subfolders(self._folders[split]):
             label = _composed(folder.name)
@@ -138,7 +152,8 @@ class ImageFolderData(ImageData):
                 raise ValueError(f"The class folder {folder} has no images. Add some, or remove it.")
             for name in names:
                 key = f"{label}/{_composed(name)}"
-                files[key if key not in files else f"{key} (2)"] = f"{folder}/{name}"
+                path = f"{folder}/{name}"
+                files[key if key not in files else f"{key} (2)"] = _File(path, os.lstat(path).st_mtime_ns)
         if not files:
             raise ValueError(f"{self._folders[split]} has no images in class subfolders")
         return files
@@ -151,7 +166,10 @@ class ImageFolderData(ImageData):
             self._packed = None
         labels = {label: index for index, label in enumerate(self.classes)}
         folder = self._folders[split]
-        samples = [(files.get(name) or f"{folder}/{name}", labels[name.partition("/")[0]]) for name in names]
+        samples = [
+            (files[name].path if name in files else f"{folder}/{name}", labels[name.partition("/")[0]])
+            for name in names
+        ]
         self._datasets[split] = FileImages(samples, self.classes, self.image_shape, self.cache_mb * 2**20)
 
     def _forget(self) -> None:

@@ -20,4 +20,6 @@ trainer:
     - class_path: lightning_nnlab.StepDecay
       init_args: {every_n_epochs: 8, gamma: 0.1}
     - class_path: lightning_nnlab.AlignmentMonitor
+      init_args: {every_n_train_steps: 20}
     - class_path: lightning_nnlab.BatchNormMonitor
+      init_args: {every_n_train_steps: 20}

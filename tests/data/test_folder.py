@@ -1,4 +1,5 @@
 import io
+import os
 import pickle
 from pathlib import Path
 
@@ -102,6 +103,20 @@ def test_files_keep_their_side_and_index_as_the_folder_changes(route, tmp_path):
         assert f"{data.classes[label]}/{round(float(image[0].max()) * 255)}.png" == name
 
 
+def test_an_edited_image_is_read_again_at_the_next_fit(tmp_path):
+    data = open_folder(add(tmp_path), val_fraction=0)
+    path, _ = data.train_dataset(0).dataset.samples[0]
+    Image.new("RGB", (4, 4), "white").save(path)
+    os.utime(path, (1, 1))
+    data.setup("fit")
+    assert data.train_dataset(0).dataset[0][0].min() == 1
+
+
+def test_unlabelled_test_images_are_no_test_set(tmp_path):
+    add(tmp_path / "train")
+    assert not open_folder(add(tmp_path, ["test"])).has_test_set
+
+
 def test_a_checkpoint_of_other_classes_is_refused(tmp_path):
     state = open_folder(add(tmp_path)).state_dict()
     (tmp_path / "cat").rename(tmp_path / "tiger")
@@ -142,6 +157,7 @@ def test_a_class_with_only_validation_images_is_named(tmp_path):
         ([], "does not exist"),
         (["cat"], "at least two"),
         (["train", "test"], "needs one subfolder per class"),
+        (["bus", "train/steam", "train/diesel"], "could be a split, or a class like 'bus'"),
         (["cat", "dog", "test/cat"], "looks like a split"),
     ],
 )

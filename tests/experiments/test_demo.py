@@ -13,7 +13,9 @@ def test_one_seed_shows_the_gap_and_all_five_callbacks(tmp_path, monkeypatch, ca
     main(["demo", "--seeds=1"])
     lines = capsys.readouterr().out.splitlines()
 
-    scratch, warm, shrunk = (float(line.split("|")[2]) for line in [x for x in lines if x.startswith("|")][2:5])
+    scratch, warm, shrunk = (
+        float(line.split("|")[2]) for line in [x for x in lines if x.startswith("|")][2:5]
+    )
     assert warm + 2 < min(scratch, shrunk)
 
     program, _, folder = shlex.split(lines[-1])
