@@ -1,0 +1,198 @@
+"""The base of every callback: identity, state, clean-up and logging."""
+
+import math
+import re
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, ClassVar, TypeVar
+
+from pytorch_lightning import LightningModule, Trainer
+
+from lightning_nnlab._trainer import charts, logs, ranks
+from lightning_nnlab._trainer.findings import NNLabWarning
+from lightning_nnlab._trainer.handoff import Handoff
+from lightning_nnlab._trainer.namespaces import Callback
+from lightning_nnlab._trainer.support import unsupported
+
+STATE_FORMAT = 1
+C = TypeVar("C", bound="NNLabCallback")
+
+
+def peers(trainer: Trainer, kind: type[C]) -> list[C]:
+    """The Trainer's callbacks of this kind, in order."""
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+
+
+class NNLabCallback(Callback):
+    """See docs/writing-a-callback.md. A subclass that overrides one of these hooks calls `super()` first."""
+
+    tag: ClassVar[str]
+    """The group of the summary tags. Per-layer detail goes under `{tag}_layers/`."""
+    dashboard: ClassVar[logs.Charts] = {}
+    """Charts for the shared dashboard, with tags written as in `log_scalars`."""
+
+    def __init__(self) -> None:
+        self._ordinal: int | None = None
+        self._handoff = Handoff()
+        self._model: weakref.ref[LightningModule] | None = None
+        self._warned: set[str] = set()
+        self._speaks = True
+        self._state = self.initial_state()
+        self._new_run()
+
+    def initial_state(self) -> dict[str, Any]:
+        """All that a checkpoint must hold, in types that load under `weights_only=True`."""
+        return {}
+
+    def merge_ranks(self, trainer: Trainer) -> None:
+        """Bring what this rank alone knows into `state`. All ranks call it, before a save and at the end."""
+
+    def on_schedule_restart(self, trainer: Trainer, optimizers: Sequence[int]) -> None:
+        """The rates of the optimisers at these positions have been put back to their first values."""
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """What is checkpointed. On resuming it is in place by `on_train_start`, and not always sooner."""
+        return self._state
+
+    def results(self) -> dict[str, Any]:
+        """`state`, for methods that users call: after a spawned fit it is fetched from the worker."""
+        if (state := self._handoff.receive()) is not None:
+            self.load_state_dict(state)
+        return self._state
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format": STATE_FORMAT, **self.results()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["format"] > STATE_FORMAT:
+            raise ValueError(
+                f"{self.name}'s state in this checkpoint has format {state_dict['format']}, and this version reads "
+                f"up to {STATE_FORMAT}. Upgrade lightning-nnlab"
+            )
+        self._state = self.initial_state() | {
+            key: value for key, value in state_dict.items() if key != "format"
+        }
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def ordinal(self) -> int:
+        """0 for the first callback of this class in the Trainer, 1 for the second."""
+        return self._ordinal or 0
+
+    @property
+    def state_key(self) -> str:
+        """The class and its ordinal, so that arguments can change between a checkpoint and its resume."""
+        if self._ordinal is None:  # the Trainer demands distinct keys before it shows us our neighbours
+            return f"{self.name}@{id(self):x}"
+        return f"{self.name}[{self._ordinal + 1}]" if self._ordinal else self.name
+
+    @property
+    def group(self) -> str:
+        return f"{self.tag}_{self.ordinal + 1}" if self.ordinal else self.tag
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.results()
+        self._close()
+        self._ordinal = [
+            callback for callback in peers(trainer, type(self)) if callback.name == self.name
+        ].index(self)
+        self._speaks = trainer.is_global_zero
+        if self._model is not None and self._model() is not pl_module:
+            self._state = self.initial_state()  # the history was another model's
+            self._warned.clear()
+        self._model = weakref.ref(pl_module)
+        if stage == "fit" and (culprit := unsupported(trainer)):
+            self.cannot_work(
+                f"{culprit} is not supported. Use one device, DDP, FSDP or ModelParallelStrategy"
+            )
+
+    def cannot_work(self, reason: str) -> None:
+        """An intervention refuses. A monitor overrides this to warn."""
+        raise RuntimeError(f"{self.name}: {reason}")
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Whether all ranks end their epochs at the same step, and so may meet there.
+        lengths = set(ranks.gather(trainer, trainer.num_training_batches))
+        self.run["even"] = trainer.world_size == 1 or (len(lengths) == 1 and math.inf not in lengths)
+        everyone = peers(trainer, NNLabCallback)
+        if self is everyone[0] and (sections := {x.group: x._charts() for x in everyone if x.dashboard}):
+            logs.dashboard(trainer, sections)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self.running and trainer.state.fn == "fit":
+            self.merge_ranks(trainer)
+            checkpoint["callbacks"][self.state_key] = self.state_dict()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.running = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.merge_ranks(trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+        if (
+            trainer.is_global_zero
+            and self._handoff.in_worker()
+            and hasattr(trainer.strategy.launcher, "_start_method")
+        ):
+            self._handoff.send(self.state_dict())
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.results()
+        # Lightning lends each callback the module's `log`, which would bring the module along.
+        transient = {"log", "log_dict", "cleanup", "step_cleanup", "run", "running"}
+        return {key: value for key, value in vars(self).items() if key not in transient} | {"_model": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._new_run()
+
+    def _new_run(self) -> None:
+        self.cleanup = ExitStack()
+        """Unwound when `fit` or `validate` ends, however it ends."""
+        self.step_cleanup = ExitStack()
+        """The same, for what a subclass sets up for one batch and closes itself."""
+        self.run: dict[str, Any] = {}
+        """Live objects of this run, such as layers and loaders. Emptied at its end, and never pickled."""
+        self.running = False
+
+    def _close(self) -> None:
+        with self.cleanup, self.step_cleanup:
+            self._new_run()
+
+    def warn(self, message: str, topic: str | None = None) -> None:
+        """Warn once for each topic (by default, each message), from rank 0."""
+        if (topic := topic or message) not in self._warned:
+            self._warned.add(topic)
+            if self._speaks:
+                warnings.warn(f"{self.name}: {message}", NNLabWarning, stacklevel=2)
+
+    def log_scalars(
+        self, trainer: Trainer, summary: Mapping[str, float], layers: Mapping[str, float] | None = None
+    ) -> None:
+        """Log `{group}/key` and `{group}_layers/key`. `monitor=` can use the first, so call it on every rank."""
+        detail = {f"{self.group}_layers/{key}": value for key, value in (layers or {}).items()}
+        logs.scalars(trainer, {f"{self.group}/{key}": value for key, value in summary.items()}, detail)
+
+    def log_chart(self, trainer: Trainer, key: str, panels: Callable[[], Sequence[charts.Panel]]) -> None:
+        """Draw `panels()` as `{group}/key`, if there is a TensorBoard to show it."""
+        if logs.writers(trainer) and (shown := panels()):
+            logs.image(trainer, f"{self.group}/{key}", charts.draw(shown))
+
+    def _charts(self) -> logs.Charts:
+        return {
+            title: [f"^{re.escape(self.group)}/{key}$" for key in keys]
+            for title, keys in self.dashboard.items()
+        }

@@ -1,0 +1,76 @@
+"""Where the fit loop stands. Lightning keeps most of this private."""
+
+import math
+from typing import Any
+
+from pytorch_lightning import Trainer
+
+
+def step(trainer: Trainer) -> int:
+    """Lightning's own x-axis: optimiser steps taken, counted once however many optimisers there are."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def in_batch(trainer: Trainer) -> bool:
+    """Whether a training batch has started and not ended."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress.total
+    return progress.ready > progress.completed
+
+
+def opens_epoch(trainer: Trainer) -> bool:
+    """Whether this is batch 0. After a resume an epoch can begin at a later one."""
+    return trainer.fit_loop.epoch_loop.batch_idx == 0
+
+
+def opens_step(trainer: Trainer) -> bool:
+    """Whether this training batch is the first of its gradient accumulation window."""
+    return trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
+
+
+def closes_step(trainer: Trainer) -> bool:
+    """Whether the optimiser steps on this training batch."""
+    return not trainer.fit_loop.epoch_loop._should_accumulate()
+
+
+def last_step_of_epoch(trainer: Trainer) -> bool:
+    """Whether the window that this batch opens ends the epoch. Never true of a stream."""
+    return (
+        trainer.fit_loop.epoch_loop.batch_idx + trainer.accumulate_grad_batches
+        >= trainer.num_training_batches
+    )
+
+
+def last_step_of_fit(trainer: Trainer) -> bool:
+    """Whether the window that this batch opens reaches `max_steps` or `max_epochs`."""
+    if 0 <= trainer.max_steps <= trainer.global_step + max(1, len(trainer.optimizers)):
+        return True
+    return trainer.current_epoch + 1 == trainer.max_epochs and last_step_of_epoch(trainer)
+
+
+def validates_after_step(trainer: Trainer) -> bool:
+    """Whether `val_check_interval` puts a validation inside or after the window that this batch opens."""
+    interval, epoch_loop = trainer.val_check_batch, trainer.fit_loop.epoch_loop
+    if not interval or math.isinf(interval):
+        return False
+    done = epoch_loop.total_batch_idx if trainer.check_val_every_n_epoch is None else epoch_loop.batch_idx
+    return done % interval + trainer.accumulate_grad_batches >= interval
+
+
+def only_forwards(trainer: Trainer) -> bool:
+    """Whether this is the extra epoch that SWA adds for BatchNorm, in which nothing trains."""
+    return trainer.fit_loop._skip_backward
+
+
+def current_load(trainer: Trainer) -> object:
+    """An object that is replaced whenever Lightning calls `train_dataloader()`."""
+    return trainer.fit_loop._data_fetcher
+
+
+def train_loaders(trainer: Trainer) -> list[Any]:
+    """The training loaders, flattened. Empty before they are loaded."""
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def datamodule(trainer: Trainer) -> Any:
+    return getattr(trainer, "datamodule", None)

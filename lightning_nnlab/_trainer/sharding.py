@@ -1,0 +1,49 @@
+"""Editing parameters that FSDP has sharded, without gathering the whole model."""
+
+import sys
+from collections.abc import Iterator
+
+from pytorch_lightning import Trainer
+from torch import nn
+
+
+def _fsdp1_units(trainer: Trainer) -> list[nn.Module]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [] if fsdp is None else fsdp.FullyShardedDataParallel.fsdp_modules(trainer.model)
+
+
+def _fsdp2_units(trainer: Trainer) -> list[nn.Module]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return (
+        []
+        if fsdp is None
+        else [x for x in trainer.lightning_module.modules() if isinstance(x, fsdp.FSDPModule)]
+    )
+
+
+def is_sharded(trainer: Trainer) -> bool:
+    return bool(_fsdp1_units(trainer) or _fsdp2_units(trainer))
+
+
+def reshard(trainer: Trainer) -> None:
+    """After validation FSDP2 leaves gathered copies in place of some parameters, and edits to those are lost."""
+    for unit in _fsdp2_units(trainer):
+        unit.reshard()  # type: ignore[operator]
+
+
+def editable(trainer: Trainer, layers: dict[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """Yield each layer while its own parameters have their full shape and edits to them last.
+
+    Under FSDP2 they are DTensors. FSDP1 gathers one unit at a time, so all ranks must iterate together.
+    """
+    reshard(trainer)
+    owners = {layer: unit for unit in _fsdp1_units(trainer) for layer in unit.modules()}  # the innermost wins
+    groups: dict[nn.Module | None, list[tuple[str, nn.Module]]] = {}
+    for name, layer in layers.items():
+        groups.setdefault(owners.get(layer), []).append((name, layer))
+    for unit, members in groups.items():
+        if unit is None:
+            yield from members
+        else:
+            with unit.summon_full_params(unit, recurse=False, writeback=True):  # type: ignore[operator]
+                yield from members

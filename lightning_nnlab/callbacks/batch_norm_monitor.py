@@ -1,0 +1,247 @@
+"""Track BatchNorm's statistics, and whether they still describe its inputs."""
+
+import math
+from functools import partial
+from statistics import fmean
+from typing import Any, ClassVar
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from torch import Tensor, nn
+
+from lightning_nnlab._trainer.charts import Panel
+from lightning_nnlab._trainer.monitor import SampledMonitor
+from lightning_nnlab.functional._capture import Capture
+from lightning_nnlab.functional._checks import check_int, check_number
+from lightning_nnlab.functional._modules import Selector, whole
+from lightning_nnlab.functional.drift import Drift, drift_from_moments, is_batch_norm, sample_moments
+
+_STATISTICS = {
+    "running_mean": "running_mean",
+    "running_var": "running_var",
+    "gamma": "weight",
+    "beta": "bias",
+}
+_DETAILED_LAYERS = 32
+_NOISE_MARGIN = 2  # a finding needs this many times the drift that sampling alone gives
+
+
+class BatchNormMonitor(SampledMonitor):
+    """Log each BatchNorm layer's running statistics, γ and β, and the drift of its inputs from those statistics.
+
+    Drift is in standard deviations, with sampling noise taken out, on training and on validation data. Layers
+    whose statistics are not finite, never updated or stale are named.
+
+    Args:
+        modules: Name patterns or module types. The default is every BatchNorm layer.
+        every_n_train_steps: How often to measure. The first and last steps are measured too.
+        val_batches: How many batches, spread over each validation, to measure. 0 measures none.
+        threshold: The drift above which a layer is called stale.
+    """
+
+    tag = "batch_norm"
+    wanted = "BatchNorm layer"
+    dashboard: ClassVar = {
+        "Drift of the worst layer, in standard deviations": ["drift", "val_drift"],
+        "Mean over layers": list(_STATISTICS),
+    }
+
+    def __init__(
+        self,
+        modules: Selector = None,
+        *,
+        every_n_train_steps: int = 100,
+        val_batches: int = 4,
+        threshold: float = 1.0,
+    ) -> None:
+        super().__init__(modules, every_n_train_steps)
+        self.val_batches = check_int("val_batches", val_batches)
+        self.threshold = check_number("threshold", threshold, 0)
+
+    def wants(self, layer: nn.Module) -> bool:
+        return is_batch_norm(layer)
+
+    def watch(self, trainer: Trainer, capture: Capture, seen: dict[Any, Any]) -> None:
+        for name, layer in self.layers(trainer.lightning_module).items():
+            capture.inputs(layer, partial(self._see, seen, name, layer))
+
+    def _see(self, seen: dict[str, Any], name: str, layer: Any, x: Tensor) -> None:
+        if name not in seen:
+            # Before the layer updates them, and while FSDP holds γ and β whole.
+            tensors = {key: getattr(layer, attribute, None) for key, attribute in _STATISTICS.items()}
+            kept = {key: whole(x).to(torch.float64, copy=True) for key, x in tensors.items() if x is not None}
+            seen[name] = kept, []
+        statistics, moments = seen[name]
+        if "running_mean" in statistics and x.numel():
+            moments.append(sample_moments(whole(x), statistics["running_mean"]))
+
+    def collect(self, seen: dict[Any, Any]) -> dict[str, Any]:
+        return {
+            name: ({key: x.cpu() for key, x in statistics.items()}, [x.cpu() for x in moments])
+            for name, (statistics, moments) in seen.items()
+        }
+
+    def measure(self, trainer: Trainer, parts: list[Any]) -> None:
+        statistics, drifts = self._pool(trainer, parts, clustered=False)
+        profile = {
+            key: {name: float(_size(key, found[key])) for name, found in statistics.items() if key in found}
+            for key in _STATISTICS
+        }
+        self._log(trainer, profile | {"drift": {name: x.drift for name, x in drifts.items()}})
+        self.run["order"] = list(statistics)
+
+        layers = self.layers(trainer.lightning_module)
+        self.run.setdefault("called", set()).update(statistics)
+        silent = [name for name in layers if name not in self.run["called"]]
+        self.report_layers(
+            "not_measured", silent, "not called on a measured step", "leave it out with modules="
+        )
+        # Read after the step, which has updated any layer that is able to.
+        idle = [name for name in statistics if _at_initial_values(layers[name])]
+        self.report_layers(
+            "never_updated",
+            idle,
+            "running statistics were never updated from 0 and 1",
+            "put the layer in train mode with a momentum above 0, or load pretrained statistics",
+        )
+        self._judge(statistics, {name: x for name, x in drifts.items() if name not in idle}, "training")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._abandon()
+        if self.val_batches and not trainer.sanity_checking and self.layers(pl_module) and self.active:
+            self.run["validation"] = {}
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if "validation" not in self.run or dataloader_idx:
+            return
+        # Spread out, because validation data is often sorted by class.
+        total = trainer.num_val_batches[0]
+        stride = 1 if math.isinf(total) else max(1.0, total / self.val_batches)
+        if any(batch_idx == int((slot + 0.5) * stride) for slot in range(self.val_batches)):
+            with self.guarded():
+                self.watch(
+                    trainer, self.step_cleanup.enter_context(Capture(self.failed)), self.run["validation"]
+                )
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.step_cleanup.close()
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if "validation" not in self.run:
+            return
+        parts = self.gathered(trainer, self.run.pop("validation"))
+        with self.guarded():
+            statistics, drifts = self._pool(
+                trainer, parts, clustered=trainer.num_val_batches[0] > self.val_batches
+            )
+            self._log(trainer, {"val_drift": {name: x.drift for name, x in drifts.items()}})
+            self._judge(statistics, drifts, "validation")
+            if trainer.state.fn != "fit":
+                self._warn_if_stale()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_end(trainer, pl_module)
+        self._warn_if_stale()
+
+    def _pool(
+        self, trainer: Trainer, parts: list[Any], clustered: bool
+    ) -> tuple[dict[str, Any], dict[str, Drift]]:
+        """Each layer's statistics on the first rank, which checkpoints hold, and its drift on the global batch."""
+        layers = self.layers(trainer.lightning_module)
+        statistics, drifts = {}, {}
+        for name in dict.fromkeys(name for part in parts for name in part):
+            found = [part[name] for part in parts if name in part]
+            statistics[name] = first = found[0][0]
+            batches = [
+                (own["running_mean"] - first["running_mean"], x) for own, moments in found for x in moments
+            ]
+            if sum(float(x[0, 0]) for _, x in batches) > 1:
+                drifts[name] = drift_from_moments(batches, first["running_var"], layers[name].eps, clustered)
+        return statistics, drifts
+
+    def _log(self, trainer: Trainer, profile: dict[str, dict[str, float]]) -> None:
+        self.run.setdefault("profile", {}).update(profile)
+        summary, layers = {}, {}
+        for key, values in profile.items():
+            if values:
+                column = list(values.values())
+                worst = math.nan if any(map(math.isnan, column)) else max(column)
+                summary[key] = worst if key.endswith("drift") else fmean(column)
+                stride = math.ceil(len(values) / _DETAILED_LAYERS)
+                layers.update({f"{key}/{name}": value for name, value in list(values.items())[::stride]})
+        self.log_scalars(trainer, summary, layers)
+
+    def _judge(self, statistics: dict[str, Any], drifts: dict[str, Drift], data: str) -> None:
+        broken = [
+            name for name, found in statistics.items() if not all(x.isfinite().all() for x in found.values())
+        ]
+        self.report_layers(
+            "non_finite",
+            broken,
+            "statistics are not finite, so the model is broken in eval mode",
+            "look for an overflow or a bad input, then add RecalibrateBatchNorm()",
+        )
+        if not drifts:
+            return
+        over = {
+            name: x.drift
+            for name, x in drifts.items()
+            if x.drift > max(self.threshold, _NOISE_MARGIN * x.noise)
+        }
+        stale = sorted(over, key=over.__getitem__, reverse=True)
+        evidence = f"running statistics are stale, drift {max(over.values(), default=0):.1f}σ on {data} data"
+        remedy = "add RecalibrateBatchNorm()"
+        if data == "validation" and self.run.get("fine_in_training"):
+            remedy += ", and check that validation data is prepared like training data"
+        # Validation is the better witness: training's last word may be older, and precedes any recalibration.
+        self.run["fine_in_training"] = not stale if data == "training" else self.run.get("fine_in_training")
+        self.report_layers("stale", stale, evidence, remedy, warn=False)
+
+    def _warn_if_stale(self) -> None:
+        """Only at the end: every layer is stale for a few steps after a start or a shrink."""
+        for finding in self.findings:
+            if finding.kind == "stale":
+                self.warn(str(finding), "stale")
+
+    def draw(self, trainer: Trainer) -> None:
+        order, profile = self.run.get("order", []), self.run.get("profile", {})
+
+        def panel(title: str, lines: dict[str, str], log: bool = False) -> Panel:
+            values = {
+                label: [profile.get(key, {}).get(x, math.nan) for x in order] for label, key in lines.items()
+            }
+            return Panel(
+                title,
+                "BatchNorm layer, in the order of the forward pass",
+                range(1, len(order) + 1),
+                values,
+                False,
+                log,
+            )
+
+        panels = [
+            panel("Drift, in standard deviations", {"training": "drift", "validation": "val_drift"}),
+            panel(
+                "Running statistics", {"variance": "running_var", "size of mean": "running_mean"}, log=True
+            ),
+            panel("Scale", {"gamma": "gamma"}),
+            panel("Shift", {"beta": "beta"}),
+        ]
+        self.log_chart(trainer, "depth", lambda: panels if order else [])
+
+
+def _size(key: str, values: Tensor) -> Tensor:
+    """One number for a layer. The channels' means have either sign, so theirs is the root mean square."""
+    return values.square().mean().sqrt() if key == "running_mean" else values.mean()
+
+
+def _at_initial_values(layer: Any) -> bool:
+    mean, variance = layer.running_mean, layer.running_var
+    return mean is not None and not mean.any() and bool((variance == 1).all())

@@ -1,0 +1,155 @@
+"""Step decay of the learning rate, on any optimiser and beside any scheduler."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+from pytorch_lightning import LightningModule, Trainer
+from torch.optim import Optimizer
+
+from lightning_nnlab._trainer import neighbours
+from lightning_nnlab._trainer.base import NNLabCallback, peers
+from lightning_nnlab._trainer.rates import ScaledRates
+from lightning_nnlab.functional._checks import check_int, check_number
+from lightning_nnlab.functional.decay import step_decay
+
+
+class StepDecay(NNLabCallback):
+    """Multiply every learning rate by `gamma` at fixed epochs, as `StepLR` or `MultiStepLR` would.
+
+    Beside a scheduler the two multiply. Epochs count from when the optimiser was built, or from the latest
+    `ShrinkAndPerturb` event that restarted the schedule.
+
+    Args:
+        every_n_epochs: The period of the drops.
+        gamma: The factor of each drop.
+        milestones: Epochs at which to drop, in place of the period.
+        min_lr: The decay stops here. A rate that is already lower is left alone.
+    """
+
+    tag = "step_decay"
+    dashboard: ClassVar = {"Learning rate": ["lr"]}
+
+    def __init__(
+        self,
+        every_n_epochs: int = 50,
+        gamma: float = 0.1,
+        *,
+        milestones: Sequence[int] | None = None,
+        min_lr: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.every_n_epochs = check_int("every_n_epochs", every_n_epochs, 1)
+        self.gamma = check_number("gamma", gamma, 0, 1)
+        if not gamma:
+            raise ValueError("gamma must be above 0, got 0")
+        if milestones is not None and not (isinstance(milestones, (list, tuple, range)) and milestones):
+            raise ValueError(f"milestones must be a list of epochs, got {milestones!r}")
+        self.milestones = (
+            None if milestones is None else [check_int("each of milestones", m) for m in milestones]
+        )
+        self.min_lr = check_number("min_lr", min_lr, 0)
+
+    def initial_state(self) -> dict[str, Any]:
+        # For each optimiser: the epoch that its schedule counts from, and each group's [base, decayed] rate.
+        return {"origins": [], "rates": []}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit":
+            self.state.update(
+                self.initial_state()
+            )  # each fit builds new optimisers; a checkpoint loads later
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        if not groups or any(group.get("lr") is None for group in groups):
+            self.cannot_work("configure_optimizers must return optimisers that have a learning rate")
+        # The first instance sets the rates for all, so that they do not take each other for outsiders.
+        decays = peers(trainer, StepDecay)
+        self.run.update(epoch=trainer.current_epoch, rates=[], hidden=set())
+        if self is not decays[0]:
+            return
+        state = self.state
+        if len(state["origins"]) != len(trainer.optimizers):
+            state["origins"] = [0 if trainer.ckpt_path else trainer.current_epoch for _ in trainer.optimizers]
+            state["rates"] = [[] for _ in trainer.optimizers]
+        foreign = partial(self._foreign_write, trainer)
+        for position, optimizer in enumerate(trainer.optimizers):
+            scale = partial(self._decayed, decays, position)
+            self.run["rates"].append(ScaledRates(optimizer, state["rates"][position], scale, foreign))
+        self._apply(trainer, trainer.current_epoch)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._apply(trainer, trainer.current_epoch)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._apply(trainer, trainer.current_epoch)
+        self._note_rate(trainer)
+
+    def on_before_optimizer_step(
+        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
+    ) -> None:
+        for rates in self.run["rates"]:
+            rates.apply()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if "rate" in self.run:
+            rate = self.run.pop("rate")
+            for decay in peers(trainer, StepDecay):
+                decay.log_scalars(trainer, {"lr": rate})
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Now and not at the next start, so that a LearningRateMonitor listed before us sees the new rate.
+        self._apply(trainer, trainer.current_epoch + 1)
+
+    def on_schedule_restart(self, trainer: Trainer, optimizers: Sequence[int]) -> None:
+        for position in optimizers if self.run.get("rates") else ():
+            self.state["origins"][position] = trainer.current_epoch
+            self.run["rates"][position].rebase()
+            self._apply(trainer, trainer.current_epoch)
+            self.run.pop("noted", None)
+            self._note_rate(trainer)
+
+    def _apply(self, trainer: Trainer, epoch: int) -> None:
+        run = self.run
+        if not run["rates"]:
+            return
+        run["epoch"] = epoch
+        for config in trainer.lr_scheduler_configs:  # SWA brings its own in mid-run
+            if config.scheduler not in run["hidden"]:
+                run["hidden"].add(config.scheduler)
+                run["rates"][trainer.optimizers.index(config.scheduler.optimizer)].hide_from(
+                    config.scheduler, self.cleanup
+                )
+        for rates in run["rates"]:
+            rates.apply()
+
+    def _note_rate(self, trainer: Trainer) -> None:
+        """Once an epoch. It is logged when the batch ends, since a restart may still change it."""
+        if self.run["rates"] and self.run.get("noted") != trainer.current_epoch:
+            self.run.update(noted=trainer.current_epoch, rate=self.state["rates"][0][0][1])
+
+    def _decayed(self, decays: list["StepDecay"], position: int, rate: float) -> float:
+        epoch = max(0, self.run["epoch"] - self.state["origins"][position])
+        for x in decays:
+            rate = step_decay(
+                rate, epoch, x.every_n_epochs, x.gamma, milestones=x.milestones, min_lr=x.min_lr
+            )
+        return rate
+
+    def _foreign_write(self, trainer: Trainer, ours: float, theirs: float) -> bool:
+        if neighbours.callbacks(trainer, "BaseFinetuning"):
+            return True  # it sets the backbone's rate as a share of the head's, which has been decayed
+        self.warn(
+            f"other code changed a decayed learning rate from {ours:g} to {theirs:g}. A value near the undecayed rate "
+            "is decayed again, and any other is kept. For an exact product, return that schedule from "
+            "configure_optimizers as a scheduler",
+            "foreign_write",
+        )
+        return False

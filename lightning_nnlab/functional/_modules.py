@@ -1,0 +1,86 @@
+"""Naming and selecting the layers of a model, whatever it has been wrapped in."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+Selector = str | type[nn.Module] | Sequence[str | type[nn.Module]] | None
+"""Name patterns (`"encoder.*"`), module types, or type names (`"Conv2d"`). `None` is the whole model."""
+
+# The attributes under which torch.compile, FSDP and activation checkpointing keep the real module.
+_WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+
+
+def named_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Every module once, under the name that it has without wrappers. The wrappers are left out."""
+    return {
+        ".".join(part for part in name.split(".") if part not in _WRAPPED): module
+        for name, module in model.named_modules()
+        if _WRAPPED.isdisjoint(module._modules)
+    }
+
+
+def check_selector(modules: Selector) -> tuple[str | type[nn.Module], ...] | None:
+    """Return `modules` as a tuple of patterns and types, or `None`."""
+    if modules is None:
+        return None
+    items = tuple(modules) if isinstance(modules, (list, tuple)) else (modules,)
+    for item in items:
+        if not (isinstance(item, str) or (isinstance(item, type) and issubclass(item, nn.Module))):
+            raise TypeError(f"modules must hold name patterns or module types, got {item!r}")
+    if not items:
+        raise ValueError(f"modules must not be empty (None selects the default), got {modules!r}")
+    return items  # type: ignore[return-value]
+
+
+def select(model: nn.Module, modules: Selector) -> dict[str, nn.Module]:
+    """The layers that `modules` matches and everything inside them. Each item must match something.
+
+    >>> list(select(nn.Sequential(nn.Sequential(nn.Linear(2, 2)), nn.ReLU(), nn.Tanh()), ["0", nn.Tanh]))
+    ['0', '0.0', '2']
+    """
+    layers = named_layers(model)
+    items = check_selector(modules)
+    if items is None:
+        return layers
+    chosen: set[nn.Module] = set()
+    for item in items:
+        matches = _matches(layers, item)
+        if not matches:
+            raise ValueError(
+                f"modules={item!r} matches no layer. The layers are {listing(list(layers)[1:], 12)}"
+            )
+        for match in matches:
+            if match not in chosen:
+                chosen.update(match.modules())
+    return {name: layer for name, layer in layers.items() if layer in chosen}
+
+
+def _matches(layers: dict[str, nn.Module], item: str | type[nn.Module]) -> list[nn.Module]:
+    if not isinstance(item, str):
+        return [layer for layer in layers.values() if isinstance(layer, item)]
+    by_name = [layer for name, layer in layers.items() if fnmatchcase(name, item)]
+    return by_name or [layer for layer in layers.values() if item in _type_names(layer)]
+
+
+def _type_names(layer: nn.Module) -> set[str]:
+    """How a YAML file may spell the layer's type."""
+    return {
+        f"{prefix}{kind.__name__}"
+        for kind in type(layer).__mro__
+        for prefix in ("", "torch.nn.", f"{kind.__module__}.")
+    }
+
+
+def listing(names: Sequence[object], limit: int = 4) -> str:
+    """`a, b and 3 more`, for messages."""
+    shown = ", ".join(map(str, names[:limit]))
+    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
+
+
+def whole(tensor: Any) -> Tensor:
+    """The tensor, detached. A sharded one is gathered, which every rank must do together."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -1,0 +1,91 @@
+"""How far a BatchNorm layer's running statistics are from its inputs, beyond sampling noise."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def is_batch_norm(layer: nn.Module) -> bool:
+    """Torch's kinds, and the frozen ones of torchvision, timm and the detection libraries."""
+    return isinstance(layer, _BatchNorm) or (
+        "FrozenBatchNorm" in type(layer).__name__ and hasattr(layer, "running_var")
+    )
+
+
+class Drift(NamedTuple):
+    drift: float
+    """The distance in standard deviations, with the expected sampling noise taken out."""
+    noise: float
+    """The distance that sampling alone would give."""
+
+
+def sample_moments(x: Tensor, centre: Tensor) -> Tensor:
+    """Sums over the samples of `x` (samples, channels, ...), as (6, channels) in float64.
+
+    With m and q a sample's mean and mean square about `centre`, they are the sums of 1, m, q, m², q² and m·q.
+    Sums add across batches and ranks. Samples are the unit because the positions in one are correlated.
+    """
+    shape = (len(x), x.shape[1], -1)
+    # About the running mean, a large mean does not cancel the variance in float32.
+    x = x.reshape(shape).to(torch.promote_types(x.dtype, torch.float32), copy=True)
+    x.sub_(centre.to(x.dtype)[:, None])
+    m, q = x.mean(-1).double(), x.square_().mean(-1).double()
+    return torch.stack([torch.ones_like(m), m, q, m * m, q * q, m * q]).sum(1)
+
+
+def drift_from_moments(
+    batches: Sequence[tuple[Tensor | float, Tensor]], running_var: Tensor, eps: float, clustered: bool = False
+) -> Drift:
+    """Pool `sample_moments`, each paired with its centre less the running mean, and compare with the running statistics.
+
+    drift² is the mean over channels of (Δμ² + Δσ² − their sampling variance) ÷ (σ·σ_running). `clustered`
+    says that the batches are a few of many that may be sorted, so their disagreement counts as noise too.
+    """
+    moments = torch.stack([_recentred(sums, offset) for offset, sums in batches])
+    total = moments.sum(0)
+    count = total[0]
+    _, m, q, mm, qq, mq = total / count
+    sigma, running_sigma = (q - m * m).clamp(min=0).add(eps).sqrt(), running_var.double().add(eps).sqrt()
+    # To first order the estimate of σ is the mean of (qᵢ − 2·m·mᵢ)/2σ.
+    spread = (qq - q * q) - 4 * m * (mq - m * q) + 4 * m * m * (mm - m * m)
+    noise = ((mm - m * m) + spread / (4 * sigma**2)).clamp(min=0) / (count - 1)
+    # A handful of samples can miss most of the spread, and then understate their own noise as well.
+    missed = (running_sigma**2 - sigma**2).clamp(min=0) * (2 / count) ** 2
+    sigma, noise = (sigma**2 + missed).sqrt(), noise + 2 * missed / count
+    if clustered and len(moments) > 1:
+        means, squares = moments[:, 1] / moments[:, 0], moments[:, 2] / moments[:, 0]
+        between = means.var(0) + ((squares - 2 * m * means) / (2 * sigma)).var(0)
+        noise = noise.maximum(between / len(moments))
+    scale = sigma * running_sigma
+    distance, floor = ((m * m + (sigma - running_sigma) ** 2) / scale).mean(), (noise / scale).mean()
+    return Drift(float((distance - floor).clamp(min=0).sqrt()), float(floor.sqrt()))
+
+
+def _recentred(sums: Tensor, c: Tensor | float) -> Tensor:
+    """The sums after adding `c` to every value: m → m + c and q → q + 2cm + c²."""
+    n, m, q, mm, qq, mq = sums
+    rest = 2 * c * m + c * c * n
+    qq = qq + 4 * c * mq + 4 * c * c * mm + 2 * c * c * q + 4 * c**3 * m + c**4 * n
+    mq = mq + 2 * c * mm + c * q + 3 * c * c * m + c**3 * n
+    return torch.stack([n, m + c * n, q + rest, mm + rest, qq, mq])
+
+
+def batch_norm_drift(layer: Any, x: Tensor) -> Drift:
+    """The drift of a BatchNorm layer on a batch `x` of its inputs, which needs at least two samples.
+
+    >>> x = torch.randn(4096, 8, generator=torch.Generator().manual_seed(0))
+    >>> [round(batch_norm_drift(nn.BatchNorm1d(8), x + shift).drift, 1) for shift in (0, 2)]
+    [0.0, 2.0]
+    """
+    if not is_batch_norm(layer) or layer.running_mean is None:
+        raise TypeError(f"layer must be a BatchNorm that tracks running statistics, got {layer!r}")
+    if x.ndim < 2 or len(x) < 2 or x.shape[1] != len(layer.running_mean):
+        raise ValueError(
+            f"x must have shape (2 or more, {len(layer.running_mean)}, ...), got {tuple(x.shape)}"
+        )
+    return drift_from_moments(
+        [(0.0, sample_moments(x.detach(), layer.running_mean))], layer.running_var, layer.eps
+    )

@@ -1,0 +1,219 @@
+"""What each process of `test_ranks.py` runs. One launch covers every strategy, as starting processes is slow."""
+
+import os
+import warnings
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.loggers import TensorBoardLogger
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from lightning_nnlab import ShrinkAndPerturb
+from lightning_nnlab.functional._modules import named_layers, whole
+from tests import kit
+from tests.conformance import promises
+from tests.conformance.catalogue import CALLBACKS, INTERVENTIONS, build
+
+GLOBAL_BATCH = 24
+
+
+class Launched(LightningEnvironment):
+    creates_processes_externally = True
+
+
+class CPUFSDP(FSDPStrategy):
+    """Lightning refuses the stock class on a CPU."""
+
+    def _setup_model(self, model):
+        return FSDP(
+            model, device_id=torch.device("cpu"), mixed_precision=self.mixed_precision_config, **self.kwargs
+        )
+
+
+def units(module, recurse, **_):
+    return recurse or isinstance(module, nn.Conv2d)
+
+
+class Sharded(kit.Net):
+    def configure_model(self):
+        if self.trainer.world_size > 1 and not hasattr(self.net, "reshard"):
+            for part in (self.net[0], self.net[3], self.net):
+                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+
+class Flat(kit.Net):
+    def configure_optimizers(self):
+        return self.make_optimizers(self.trainer.model)
+
+
+STRATEGIES = {
+    "ddp": (lambda world: DDPStrategy(), kit.Net),
+    "fsdp": (lambda world: CPUFSDP(auto_wrap_policy=units, use_orig_params=True), kit.Net),
+    "fsdp_flat": (lambda world: CPUFSDP(auto_wrap_policy=units, use_orig_params=False), Flat),
+    "fsdp2": (lambda world: ModelParallelStrategy(world, 1, save_distributed_checkpoint=False), Sharded),
+}
+
+
+def still(module):
+    """An optimiser that changes nothing, so that only the callbacks move the weights."""
+    return torch.optim.SGD(module.parameters(), 0.0)
+
+
+class FullWeights(pl.Callback):
+    """Reads the weights as the last training step's forward pass used them."""
+
+    def on_train_batch_start(self, trainer, pl_module, *_):
+        self.found, self.hooks = {}, []
+        for name, layer in named_layers(pl_module).items():
+            if hasattr(layer, "reset_parameters"):
+                self.hooks.append(layer.register_forward_pre_hook(lambda x, _, name=name: self.read(name, x)))
+
+    def read(self, name, layer):
+        self.found[name] = whole(layer.weight).clone()
+
+    def on_train_batch_end(self, *_):
+        for hook in self.hooks:
+            hook.remove()
+
+
+def fit(folder, world, strategy, callbacks, *others, optimizers=kit.sgd, data=None, **options):
+    make, module = STRATEGIES[strategy] if world > 1 else (None, kit.Net)
+    if world > 1:
+        options |= {"strategy": make(world), "devices": world, "plugins": [Launched()]}
+    spy, reader = kit.Spy(), FullWeights()
+    logger = TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
+    data = data or kit.Growing((24, 24, 48, 48, 72), build=lambda x: loader(x, world))
+    options = {"logger": logger, "model": module(optimizers=optimizers), "data": data} | options
+    trainer = kit.fit(*callbacks, spy, reader, *others, **options)
+    return {
+        "logs": str(folder),
+        "weights": reader.found,
+        "labels": dict(spy.labels),
+        "rates": spy.first_rates(),
+        "states": {callback.name: callback.state_dict() for callback in callbacks},
+        "metrics": {tag: float(value) for tag, value in trainer.callback_metrics.items()},
+        "hooks": promises.traces(trainer, trainer.lightning_module)["hooks"],
+    }
+
+
+def loader(data, world):
+    """Each step's global batch is the same on any number of ranks."""
+    sampler = torch.utils.data.DistributedSampler(data, shuffle=False) if world > 1 else None
+    return DataLoader(data, GLOBAL_BATCH // world, sampler=sampler)
+
+
+on_two_ranks = partial(loader, world=2)
+
+
+class UnevenStream(IterableDataset):
+    def __iter__(self):
+        rank = dist.get_rank()
+        for index in range(rank, 40 + 32 * rank, 2):
+            yield *kit.blobs()[index], f"sample-{index}"
+
+
+def scenarios(root, rank, world):
+    for strategy in STRATEGIES if world > 1 else ["single"]:
+        torch.manual_seed(100 + rank)
+        yield (
+            f"event-{strategy}",
+            fit(root / f"event-{strategy}", world, strategy, build("ShrinkAndPerturb"), optimizers=still),
+        )
+        if world == 3:
+            continue
+        yield (
+            f"still-{strategy}",
+            fit(root / f"still-{strategy}", world, strategy, build(*CALLBACKS), optimizers=still),
+        )
+        saver = ModelCheckpoint(
+            root / f"saved-{strategy}", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True
+        )
+        yield f"all-{strategy}", fit(root / f"all-{strategy}", world, strategy, build(*CALLBACKS), saver)
+        if world == 1:
+            continue
+        yield (
+            f"unwatched-{strategy}",
+            fit(root / f"unwatched-{strategy}", world, strategy, build(*INTERVENTIONS)),
+        )
+        path = root / f"saved-{strategy}" / "epoch=2.ckpt"
+        yield (
+            f"resumed-{strategy}",
+            fit(root / f"resumed-{strategy}", world, strategy, build(*CALLBACKS), ckpt_path=path),
+        )
+        yield (
+            f"bf16-{strategy}",
+            fit(root / f"bf16-{strategy}", world, strategy, build(*CALLBACKS), precision="bf16-mixed"),
+        )
+    if world != 2:
+        return
+
+    # Lightning adds a shuffling DistributedSampler, which pads 25 and 47 samples to even counts.
+    padded = kit.Growing((25, 47), build=lambda data: DataLoader(data, 8))
+    yield "padded", fit(root / "padded", world, "ddp", build(*CALLBACKS), data=padded)
+
+    shrink = ShrinkAndPerturb(when=[99])
+    ask = kit.hook(
+        "on_train_batch_end", lambda trainer, *_: rank == 1 and trainer.global_step == 3 and shrink.trigger()
+    )
+    yield "one-rank-triggers", fit(root / "trigger", world, "ddp", [shrink], ask)
+
+    # Each rank holds its own part, only rank 1's grows, and their validation sets differ in length.
+    parts = kit.Growing(
+        (16, 16, 16 + 8 * rank), build=lambda data: DataLoader(Subset(data, range(rank, len(data))), 12)
+    )
+    parts.val_dataloader = lambda: DataLoader(kit.blobs(8 + 40 * rank, seed=1), 8)
+    quiet = type("Quiet", (kit.Net,), {"validation_step": lambda self, batch, _: self(batch[0])})()
+    yield (
+        "own-parts",
+        fit(
+            root / "parts",
+            world,
+            "ddp",
+            build(*CALLBACKS),
+            data=parts,
+            model=quiet,
+            use_distributed_sampler=False,
+        ),
+    )
+
+    callbacks = build(*CALLBACKS, LabelNoise={"sample_id": 2, "target": 1})
+    silent = type("Silent", (kit.Net,), {"training_step": lambda self, batch: self.loss(batch)})()
+    stream = DataLoader(UnevenStream(), 4)
+    options = {"max_steps": 12, "max_epochs": -1, "reload_dataloaders_every_n_epochs": 0}
+    yield (
+        "uneven-streams",
+        fit(root / "streams", world, "ddp", callbacks, data=stream, model=silent, **options),
+    )
+
+    gathered = []
+    original = FSDP.summon_full_params
+
+    def counting(module, **options):
+        gathered.append(options.get("recurse", True))
+        return original(module, **options)
+
+    FSDP.summon_full_params = staticmethod(counting)
+    fit(root / "units", world, "fsdp", build("ShrinkAndPerturb"))
+    FSDP.summon_full_params = staticmethod(original)
+    yield "gathered", gathered
+
+
+def main(root, rank, world):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    root = Path(root)
+    os.chdir(root)
+    if world > 1:
+        os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+        dist.init_process_group("gloo", f"file://{root}/store", timedelta(minutes=5), world, rank)
+    torch.save(dict(scenarios(root, rank, world)), root / f"rank{rank}.pt")

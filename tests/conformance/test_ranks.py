@@ -1,0 +1,147 @@
+"""Real processes over gloo on loopback: DDP, FSDP and FSDP2 against one process."""
+
+
+import pytest
+import torch
+import torch.multiprocessing as mp
+from pytorch_lightning.strategies import DDPStrategy
+
+from lightning_nnlab.functional import corrupt_labels
+from tests import kit
+from tests.conformance import promises, ranks_worker
+from tests.conformance.catalogue import CALLBACKS, build
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("ranks")]
+every_strategy = pytest.mark.parametrize("strategy", ranks_worker.STRATEGIES)
+NOISY = corrupt_labels(kit.blobs().tensors[1], 0.3).tolist()
+
+
+def _start(rank, root, world):
+    ranks_worker.main(root, rank, world)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """`runs[world][rank][scenario]`, and the folder of each world under `runs[world, "root"]`."""
+    found = {}
+    for world in (1, 2, 3):
+        root = tmp_path_factory.mktemp(f"world{world}")
+        mp.start_processes(_start, (str(root), world), world, start_method="fork")
+        found[world] = [torch.load(root / f"rank{rank}.pt", weights_only=False) for rank in range(world)]
+        found[world, "root"] = root
+    return found
+
+
+def assert_all_at_work(result, unmeasured=()):
+    callbacks = build(*(name for name in CALLBACKS if name not in unmeasured))
+    for callback in callbacks:
+        callback.load_state_dict(result["states"][callback.name])
+    promises.assert_at_work(callbacks, kit.scalars(result["logs"]))
+
+
+@every_strategy
+def test_an_event_gives_the_same_weights_on_1_2_and_3_ranks(runs, strategy):
+    expected = runs[1][0]["event-single"]["weights"]
+    assert not torch.equal(expected["net.0"], kit.Net().net[0].weight)
+    for rank in (*runs[2], *runs[3]):
+        promises.assert_identical(rank[f"event-{strategy}"]["weights"], expected)
+
+
+@every_strategy
+@pytest.mark.parametrize("scenario", ["all", "resumed", "bf16"])
+def test_every_callback_works_and_the_ranks_agree(runs, strategy, scenario):
+    first, second = (rank[f"{scenario}-{strategy}"] for rank in runs[2])
+    assert_all_at_work(first)
+    assert first["states"]["ShrinkAndPerturb"]["events"] == [2, 6]
+    assert first["rates"] == runs[1][0]["all-single"]["rates"][-len(first["rates"]) :]
+    assert first["labels"] | second["labels"] == {index: {NOISY[index]} for index in range(72)}
+    assert not first["hooks"]
+    promises.assert_identical(first["weights"], second["weights"])
+    promises.assert_same_state(first["states"], second["states"])
+    ours = [tag for tag in first["metrics"] if "/" in tag]
+    assert [second["metrics"][x] for x in ours] == pytest.approx(
+        [first["metrics"][x] for x in ours], nan_ok=True
+    )
+
+
+@every_strategy
+def test_monitors_change_nothing_and_a_resume_is_exact(runs, strategy):
+    results = runs[2][0]
+    promises.assert_identical(
+        results[f"all-{strategy}"]["weights"], results[f"unwatched-{strategy}"]["weights"]
+    )
+    promises.assert_identical(
+        results[f"resumed-{strategy}"]["weights"], results[f"all-{strategy}"]["weights"]
+    )
+
+
+@every_strategy
+def test_monitors_report_the_global_batch(runs, strategy):
+    """Only the first layers can be compared: later ones see BatchNorm's outputs, which depend on the local batch."""
+    one, two = (
+        kit.scalars(runs[1][0]["still-single"]["logs"]),
+        kit.scalars(runs[2][0][f"still-{strategy}"]["logs"]),
+    )
+    for tag in ["alignment/misalignment", "alignment/energy_ratio", "batch_norm/gamma", "label_noise/rate"]:
+        assert two[tag] == pytest.approx(one[tag], rel=1e-3), tag
+    assert two["batch_norm_layers/drift/net.1"][0] == pytest.approx(
+        one["batch_norm_layers/drift/net.1"][0], rel=1e-5
+    )
+
+
+@every_strategy
+def test_resuming_on_another_number_of_ranks(runs, strategy):
+    path = runs[2, "root"] / f"saved-{strategy}" / "epoch=2.ckpt"
+    checkpoint = torch.load(path, weights_only=True)
+    if strategy != "ddp":  # Lightning keys a sharded optimiser's state in a way that a plain one cannot read
+        checkpoint["optimizer_states"] = torch.load(runs[2, "root"] / "saved-ddp/epoch=2.ckpt")[
+            "optimizer_states"
+        ]
+    torch.save(checkpoint, "moved.ckpt")
+    data = kit.Growing((24, 24, 48, 48, 72), batch_size=24)
+    callbacks, spy = {x.name: x for x in build(*CALLBACKS)}, kit.Spy()
+    kit.fit(*callbacks.values(), spy, data=data, ckpt_path="moved.ckpt")
+    assert callbacks["ShrinkAndPerturb"].events == [2, 6]
+    assert spy.first_rates() == runs[1][0]["all-single"]["rates"][3:]
+    assert spy.labels == {index: {NOISY[index]} for index in range(72)}
+
+
+def test_the_padding_of_a_distributed_sampler(runs):
+    result = runs[2][0]["padded"]
+    assert_all_at_work(result)
+    changed = [index for index in range(47) if NOISY[index] != index % kit.CLASSES]
+    assert result["states"]["LabelNoise"]["corrupted"][:, 0].tolist() == changed
+
+
+def test_a_trigger_on_one_rank_fires_on_all(runs):
+    first, second = (rank["one-rank-triggers"] for rank in runs[2])
+    assert (
+        first["states"]["ShrinkAndPerturb"]["events"] == second["states"]["ShrinkAndPerturb"]["events"] == [3]
+    )
+    promises.assert_identical(first["weights"], second["weights"])
+
+
+def test_nothing_hangs_when_ranks_see_different_data(runs):
+    for rank in runs[2]:
+        assert rank["own-parts"]["states"]["ShrinkAndPerturb"]["events"] == [4]
+        assert rank["uneven-streams"]["states"]["BatchNormMonitor"]["measurements"] == 4
+    assert_all_at_work(runs[2][0]["own-parts"])
+
+
+def test_fsdp_is_gathered_one_unit_at_a_time(runs):
+    assert runs[2][0]["gathered"] and not any(runs[2][0]["gathered"])
+
+
+def test_ddp_spawn_hands_its_results_back(runs, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    callbacks, module = {x.name: x for x in build(*CALLBACKS)}, kit.Net()
+    data = kit.Growing((24, 24, 48, 48, 72), build=ranks_worker.on_two_ranks)
+    kit.fit(
+        *callbacks.values(), model=module, data=data, devices=2, strategy=DDPStrategy(start_method="spawn")
+    )
+    expected = runs[2][0]["all-ddp"]
+    promises.assert_same_state({name: x.state_dict() for name, x in callbacks.items()}, expected["states"])
+    assert callbacks["ShrinkAndPerturb"].events == [2, 6]
+    assert len(callbacks["LabelNoise"].corrupted().index) == sum(
+        NOISY[i] != i % kit.CLASSES for i in range(72)
+    )
