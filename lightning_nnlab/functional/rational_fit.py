@@ -38,10 +38,14 @@ def fit_rational(
         upper, lower = ((x / reach)[:, None] ** torch.arange(degree + 1) for degree in degrees)
         if degrees[1] % 2 and safe:
             lower[:, -1].abs_()
+        bounded = torch.tensor([k % 2 == 1 and k < degrees[1] for k in range(degrees[1] + 1)])
 
         def complete(free: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             """The best numerator for b₁…bₙ = `free`, the guarded denominator, and the residual."""
-            b = pole_free(torch.cat([free.new_ones(1), free]) * units[1]) / units[1]
+            b = torch.cat([free.new_ones(1), free])
+            # Start a little inside the guard: on its edge a coefficient would get no gradient.
+            b = pole_free(torch.where(bounded, b * 1.001, b.abs().clamp_min(1e-3)) * units[1]) / units[1]
+            b = torch.where(bounded, b / 1.001, b)
             q = lower @ b
             design = upper / q.clamp_min(1e-6)[:, None]
             a = _solve(design, y)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_nnlab.functional._checks import check_choice, check_number
 from lightning_nnlab.functional._elementwise import (
     blocks,
     is_eager,
@@ -145,3 +146,28 @@ def snake_moments(a: float) -> tuple[float, float]:
     return -math.expm1(-2 * square) / (2 * a), 1 + (math.expm1(-8 * square) - 4 * math.expm1(-2 * square)) / (
         8 * square
     )
+
+
+def snake_scales(a: float, correction: str = "stable") -> tuple[float, float]:
+    """The weights' gain and the biases' standard deviation for a layer that is fed by Snake.
+
+    With m(q) the second moment of Snake's output for an input of variance q, a wide layer maps q to
+    gain²·m(q) + std². "none" has gain 1, "variance" divides by the output's variance, and "second_moment" by
+    m(1), which makes q = 1 a fixed point. But for a below 0.66 the map's slope there exceeds 1, so at any
+    real width the signal drifts off, mostly to zero; and at any a the gradient grows with depth. "stable"
+    takes the largest gain at which neither happens, and makes up the rest of the variance with the biases.
+
+    >>> [round(value, 3) for value in snake_scales(0.5)], round(snake_scales(0.5, "second_moment")[0], 3)
+    ([0.824, 0.282], 0.859)
+    """
+    mean, moment = snake_moments(check_number("a", a))
+    slope = 1 + math.exp(-2 * a * a) - math.exp(-8 * a * a)  # m′(1)
+    gradient = 1 - math.expm1(-8 * a * a) / 2  # E[snake′(z)²]
+    divisors = {
+        "stable": max(moment, slope, gradient),
+        "second_moment": moment,
+        "variance": moment - mean**2,
+        "none": 1.0,
+    }
+    divisor = divisors[check_choice("correction", correction, divisors)]
+    return divisor**-0.5, math.sqrt(1 - moment / divisor) if correction == "stable" else 0.0

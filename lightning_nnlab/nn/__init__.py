@@ -10,9 +10,10 @@ from lightning_nnlab.nn.init import (
     InitializedConv2d,
     InitializedLinear,
     lecun_normal_,
+    lecun_uniform_,
     measure_gain,
     siren_uniform_,
-    snake_uniform_,
+    snake_init_,
 )
 from lightning_nnlab.nn.mlp import MLP
 from lightning_nnlab.nn.periodic import Sine, Snake
@@ -46,10 +47,11 @@ __all__ = [
     "frobenius_loss",
     "geodesic_angle",
     "lecun_normal_",
+    "lecun_uniform_",
     "measure_gain",
     "parameter_groups",
     "siren_uniform_",
-    "snake_uniform_",
+    "snake_init_",
     "swap_activations",
     "to_rotation",
 ]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._checks import check_choice, check_number
-from lightning_nnlab.functional.snake import snake_moments
+from lightning_nnlab.functional._checks import check_number
+from lightning_nnlab.functional.snake import snake_scales
 
 Initializer = Callable[[Tensor], object]
 
@@ -30,23 +30,41 @@ def lecun_normal_(weight: Tensor, gain: float = 1.0) -> Tensor:
     return nn.init.normal_(weight, std=check_number("gain", gain, 0) / math.sqrt(_fan_in(weight)))
 
 
-def snake_uniform_(weight: Tensor, a: float = 0.5, correction: str = "second_moment") -> Tensor:
-    """Fill the weight of a layer that is fed by `Snake(a=a)` from U(±gain·√(3/fan_in)).
+def lecun_uniform_(weight: Tensor, gain: float = 1.0) -> Tensor:
+    """Fill `weight` from U(±gain·√(3/fan_in)). Gain 1 is the Snake paper's initialisation.
 
-    Args:
-        weight: Of a Linear or Conv layer.
-        a: The frequency of the Snake before it.
-        correction: "second_moment" sets the gain to 1/√E[snake(z)²], which holds the scale with depth.
-            "variance" is the paper's correction, 1/√Var, under which it still grows. "none" is the paper's
-            plain gain of 1, and right for a first layer.
-
-    >>> round(snake_uniform_(torch.empty(4000, 3), correction="none").max().item(), 2)
+    >>> round(lecun_uniform_(torch.empty(4000, 3)).max().item(), 2)
     1.0
     """
-    mean, second_moment = snake_moments(check_number("a", a))
-    divisors = {"second_moment": second_moment, "variance": second_moment - mean**2, "none": 1.0}
-    bound = math.sqrt(3 / _fan_in(weight) / divisors[check_choice("correction", correction, divisors)])
+    bound = check_number("gain", gain, 0) * math.sqrt(3 / _fan_in(weight))
     return nn.init.uniform_(weight, -bound, bound)
+
+
+def snake_init_(
+    layer: nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d, a: float = 0.5, correction: str = "stable"
+) -> None:
+    """Initialise the weight and the bias of a layer that is fed by `Snake(a=a)`.
+
+    Args:
+        layer: A Linear or Conv layer.
+        a: The frequency of the Snake before it.
+        correction: "none" is the paper's gain of 1, and right for a first layer. "variance" is the paper's
+            correction, and "second_moment" is exact at infinite width. "stable" holds at real widths too,
+            and needs a bias. `functional.snake.snake_scales` has the formulas.
+
+    >>> layer = nn.Linear(3, 4000)
+    >>> snake_init_(layer)
+    >>> round(layer.bias.std().item(), 1)
+    0.3
+    """
+    if not isinstance(layer, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)):
+        raise TypeError(f"layer must be a Linear or Conv layer, got {type(layer).__name__}")
+    gain, bias_std = snake_scales(a, correction)
+    if layer.bias is not None:
+        nn.init.normal_(layer.bias, std=bias_std)
+    elif bias_std:
+        raise ValueError("correction='stable' needs a layer with a bias. Without one use 'second_moment'")
+    lecun_uniform_(layer.weight, gain)
 
 
 def siren_uniform_(weight: Tensor, omega: float = 30.0, first: bool = False) -> Tensor:
@@ -85,21 +103,24 @@ class _Remembering:
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, *args: Any, init: Initializer, zero_bias: bool = True, **kwargs: Any) -> None:
-        self.init, self.zero_bias = init, zero_bias
+    def __init__(self, *args: Any, init: Initializer, bias_std: float | None = 0.0, **kwargs: Any) -> None:
+        self.init = init
+        self.bias_std = None if bias_std is None else check_number("bias_std", bias_std, 0)
         super().__init__(*args, **kwargs)
 
     def reset_parameters(self) -> None:
-        """Redraw the weight with `init`. The bias is zero, or torch's usual U(±1/√fan_in)."""
+        """Redraw the weight with `init`. The bias is normal, or with no `bias_std` torch's U(±1/√fan_in)."""
         with torch.no_grad():
             self.init(self.weight)
-            if self.bias is not None:
-                bound = 0.0 if self.zero_bias else _fan_in(self.weight) ** -0.5
+            if self.bias is not None and self.bias_std is not None:
+                self.bias.normal_(std=self.bias_std)
+            elif self.bias is not None:
+                bound = _fan_in(self.weight) ** -0.5
                 self.bias.uniform_(-bound, bound)
 
 
 class InitializedLinear(_Remembering, nn.Linear):  # type: ignore[misc]
-    """`nn.Linear` with two more keywords: `init`, which fills the weight, and `zero_bias=True`.
+    """`nn.Linear` with two more keywords: `init`, which fills the weight, and `bias_std=0.0`.
 
     >>> layer = InitializedLinear(2, 1, init=nn.init.ones_)
     >>> layer.reset_parameters()
@@ -109,4 +130,4 @@ class InitializedLinear(_Remembering, nn.Linear):  # type: ignore[misc]
 
 
 class InitializedConv2d(_Remembering, nn.Conv2d):  # type: ignore[misc]
-    """`nn.Conv2d` with the `init` and `zero_bias` of `InitializedLinear`."""
+    """`nn.Conv2d` with the `init` and `bias_std` of `InitializedLinear`."""

@@ -6,15 +6,16 @@ from typing import Any
 from torch import nn
 
 from lightning_nnlab.functional._checks import check_choice, check_int, check_number
+from lightning_nnlab.functional.snake import snake_scales
 from lightning_nnlab.nn import activations
-from lightning_nnlab.nn.init import InitializedLinear, lecun_normal_, siren_uniform_, snake_uniform_
+from lightning_nnlab.nn.init import InitializedLinear, lecun_normal_, lecun_uniform_, siren_uniform_
 
 
 class MLP(nn.Sequential):
     """`depth` hidden layers and a linear output, on (batch, in_features).
 
     "selu" makes a self-normalising network: LeCun's weights, and AlphaDropout. "sine" makes a SIREN, with
-    ω = 30. "snake" gets Snake's weights with the second-moment correction. The others keep torch's default.
+    ω = 30. "snake" gets those of `snake_init_`. The others keep torch's default.
     The layers remember their initialisation, so `reset_parameters()` draws from it again.
 
     Args:
@@ -71,11 +72,11 @@ def _linear(inputs: int, outputs: int, recipe: str, options: dict[str, Any], fir
         return InitializedLinear(inputs, outputs, init=lecun_normal_)
     if recipe == "sine":
         init = partial(siren_uniform_, omega=options["omega"], first=first)
-        return InitializedLinear(inputs, outputs, init=init, zero_bias=False)
+        return InitializedLinear(inputs, outputs, init=init, bias_std=None)
     if recipe == "snake":
         a = options.get("a", 0.5)
         a = sum(a) / len(a) if isinstance(a, (list, tuple)) else a
-        init = partial(snake_uniform_, a=a, correction="none" if first else "second_moment")
-        # The first biases are the ripples' phases, which must differ from unit to unit.
-        return InitializedLinear(inputs, outputs, init=init, zero_bias=not first)
+        # The first layer is not fed by a Snake. Its biases are phases, which must differ from unit to unit.
+        gain, bias_std = (1.0, None) if first else snake_scales(a)
+        return InitializedLinear(inputs, outputs, init=partial(lecun_uniform_, gain=gain), bias_std=bias_std)
     return nn.Linear(inputs, outputs)

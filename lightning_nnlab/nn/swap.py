@@ -101,7 +101,8 @@ def _kinds(old: Any) -> tuple[type[nn.Module], ...]:
 def _children(parent: nn.Module) -> Iterable[tuple[str, nn.Module]]:
     """Every child under every name, and a stand-in for a Transformer layer's activation function."""
     yield from ((name, child) for name, child in parent._modules.items() if child is not None)
-    if isinstance(parent, _TRANSFORMER_LAYERS) and parent.activation in _FUNCTIONS:
+    holds_function = isinstance(parent, _TRANSFORMER_LAYERS) and "activation" not in parent._modules
+    if holds_function and parent.activation in _FUNCTIONS:
         yield "activation", _FUNCTIONS[parent.activation]().train(parent.training)
 
 

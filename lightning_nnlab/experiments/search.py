@@ -1,0 +1,245 @@
+"""`nnlab search`: grid and random search over the fields of a `fit` config."""
+
+import gc
+import json
+import math
+import shlex
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import pytorch_lightning as pl
+import yaml
+from filelock import FileLock, Timeout
+from jsonargparse import Namespace
+from pytorch_lightning.cli import ArgsType, LightningArgumentParser
+from pytorch_lightning.loggers import TensorBoardLogger
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+from lightning_nnlab._trainer.namespaces import Callback
+from lightning_nnlab.experiments.compare import _only_warnings
+from lightning_nnlab.experiments.runner import NnlabCLI
+from lightning_nnlab.functional._checks import check_int
+
+if TYPE_CHECKING:
+    import optuna
+
+
+@dataclass
+class Search:
+    """What to search.
+
+    Args:
+        space: Maps each dotted field of the config to a list of values, or to {low, high, log}.
+        sampler: grid tries every combination, and random draws them.
+        trials: How many to run. By default the whole grid, or 20 random ones.
+        monitor: The logged value whose last reading scores a trial.
+        mode: Whether low or high is good. auto takes a loss or an error as min, and an accuracy as max.
+        name: The search's folder in lightning_logs. Running it again resumes it.
+        seed: Seeds the random sampler.
+    """
+
+    space: dict[str, Any] = field(default_factory=dict)
+    sampler: Literal["grid", "random"] = "grid"
+    trials: int | None = None
+    monitor: str = "val/loss"
+    mode: Literal["auto", "min", "max"] = "auto"
+    name: str = "search"
+    seed: int = 0
+
+    def direction(self) -> str:
+        lower = any(word in self.monitor.lower() for word in ("loss", "error", "degrees"))
+        if self.mode == "auto" and lower == ("acc" in self.monitor.lower()):
+            raise ValueError(
+                f"set search.mode to min or max: the name {self.monitor!r} does not say which is good"
+            )
+        return "minimize" if self.mode == "min" or (self.mode == "auto" and lower) else "maximize"
+
+
+class _Reader(NnlabCLI):
+    """Parses the command line into the search and the config that it varies, and builds nothing."""
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(Search, "search")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
+        super().parse_arguments(parser, args)
+        self.base = json.loads(parser.dump(self.config, format="json", skip_none=False))
+        self.search = Search(**self.base.pop("search"))
+
+    def _fill_in_from_data(self, config: Namespace) -> None:
+        """Each trial does this, since the search may vary the data."""
+
+    def instantiate_classes(self) -> None:
+        pass
+
+
+class _Diverged(Exception):
+    pass
+
+
+class _StopOnDivergence(Callback):
+    """Looks at the weights, since an accuracy stays finite when they are not."""
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not all(parameter.isfinite().all() for parameter in pl_module.parameters()):
+            raise _Diverged
+
+
+class _TrialLogger(TensorBoardLogger):
+    """Shows only the searched fields in HParams, which reads one set of them from a run."""
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def conclude(self, point: dict[str, Any], status: str, score: float | None) -> None:
+        self.log_metrics({"search/score": math.nan if score is None else score}, 0)
+        self.experiment.file_writer.add_summary(hparams_pb({**point, "status": status}, str(self.version)))
+        self.finalize("success")
+
+
+class _Misconfigured(ValueError):
+    """A fault that every trial would have, and so ends the search."""
+
+
+def _train(config: dict[str, Any], logger: _TrialLogger, monitor: str) -> float:
+    """Run one trial, and return the last value of `monitor`."""
+
+    class TrialCLI(NnlabCLI):
+        def instantiate_trainer(self, **kwargs: Any) -> pl.Trainer:
+            return super().instantiate_trainer(logger=logger, enable_model_summary=False, **kwargs)
+
+    cli = TrialCLI(config, run=False, trainer_defaults={"callbacks": [_StopOnDivergence()]})
+    if cli.trainer.world_size > 1:
+        raise _Misconfigured("a search runs each trial on one device: set trainer.devices to 1")
+    cli.trainer.fit(cli.model, datamodule=cli.datamodule)
+    logged = cli.trainer.callback_metrics
+    if monitor not in logged:
+        raise _Misconfigured(f"search.monitor is {monitor!r}, but the run logged only {sorted(logged)}")
+    if not math.isfinite(score := float(logged[monitor])):
+        raise _Diverged
+    return score
+
+
+def search(args: Sequence[str]) -> "optuna.Study":
+    """Run the trials that `args` describe and that have not run yet. Returns the study."""
+    if find_spec("optuna") is None:
+        raise ValueError('a search needs Optuna: pip install "lightning-nnlab[search]"')
+    import optuna
+    from optuna.storages.journal import JournalFileBackend, JournalStorage
+
+    from lightning_nnlab.experiments.search_space import Space
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    with _only_warnings():
+        defaults = {"devices": 1, "enable_progress_bar": False}
+        reader = _Reader(
+            list(args), run=False, trainer_defaults=defaults, parser_kwargs={"prog": "nnlab search"}
+        )
+        settings, base, space = reader.search, reader.base, Space(reader.search.space)
+        trials = None if settings.trials is None else check_int("search.trials", settings.trials, 1)
+        points = list(space.points(settings.sampler, trials, check_int("search.seed", settings.seed)))
+        for point in space.probes():  # a misspelt field or value is found before any training
+            reader.parser.parse_object(space.apply(point, base))
+        direction = settings.direction()
+        if Path(settings.name).name != settings.name or settings.name in ("", ".."):
+            raise ValueError(f"search.name must be a plain folder name, got {settings.name!r}")
+        folder = Path(base["trainer"]["default_root_dir"] or ".", "lightning_logs", settings.name)
+        journal = folder / "study.log"
+        if not journal.exists() and any(folder.glob("trial_*")):
+            raise ValueError(f"{folder} holds trials but no study.log. Choose another search.name")
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(folder / "running.lock").acquire(blocking=False)
+        except Timeout:
+            raise ValueError(f"another search is running in {folder}. Choose another search.name") from None
+        with lock:
+            storage = JournalStorage(JournalFileBackend(str(journal)))
+            identity = {
+                **asdict(settings),
+                "space": list(settings.space.items()),
+                "trials": None,
+                "config": base,
+            }
+            study = _open_study(storage, direction, json.dumps(identity), folder)
+            done = {trial.user_attrs["index"] for trial in study.trials}
+            errors = []
+            for index, point in enumerate(points):
+                if index in done:
+                    continue
+                logger = _TrialLogger(folder, name="", version=f"trial_{index}", default_hp_metric=False)
+                shutil.rmtree(logger.log_dir, ignore_errors=True)  # what an interrupted attempt left
+                score, status, outcome = None, "diverged", "diverged"
+                try:
+                    score = _train(space.apply(point, base), logger, settings.monitor)
+                    status, outcome = "complete", f"{settings.monitor} = {score:.5g}"
+                except _Diverged:
+                    pass
+                except _Misconfigured:
+                    raise
+                except Exception as error:  # such as running out of memory, which other trials may not
+                    status, outcome = "failed", f"failed with {type(error).__name__}: {error}"
+                    errors.append(outcome)
+                gc.collect()  # a Trainer and its model refer to each other, and may hold a device's memory
+                logger.conclude(point, status, score)
+                if status != "failed":  # left out of the study, so that the next run tries it again
+                    state = (
+                        optuna.trial.TrialState.FAIL if score is None else optuna.trial.TrialState.COMPLETE
+                    )
+                    record = {
+                        "params": point,
+                        "distributions": space.distributions,
+                        "user_attrs": {"index": index},
+                    }
+                    study.add_trial(optuna.trial.create_trial(state=state, value=score, **record))
+                print(f"trial_{index}  {_describe(point)}  {outcome}", flush=True)
+
+            if all(trial.value is None for trial in study.trials):
+                raise ValueError(
+                    f"no trial finished: {'the first ' + errors[0] if errors else 'all diverged'}"
+                )
+            best = study.best_trial
+            config = yaml.safe_dump(space.apply(best.params, base), sort_keys=False)
+            (folder / "best.yaml").write_text(config, encoding="utf-8")
+    print(
+        f"Best: trial_{best.user_attrs['index']}  {_describe(best.params)}  {settings.monitor} = {best.value:.5g}"
+    )
+    if errors:
+        print(f"{len(errors)} failed, and will be tried again if you repeat the command.")
+    print(f"Its config: {folder / 'best.yaml'}\nAll trials: tensorboard --logdir {shlex.quote(str(folder))}")
+    return study
+
+
+def _open_study(storage: Any, direction: str, identity: str, folder: Path) -> "optuna.Study":
+    """The folder's study. One that has results must have come from the same config and search."""
+    import optuna
+
+    study = optuna.create_study(
+        storage=storage, study_name="search", direction=direction, load_if_exists=True
+    )
+    if study.user_attrs.get("identity") == identity:
+        return study
+    if study.trials:
+        raise ValueError(
+            f"{folder} holds a search with another config or settings; only search.trials may change on "
+            "resuming. Choose another search.name"
+        )
+    for leftover in folder.glob("trial_*"):
+        shutil.rmtree(leftover)
+    optuna.delete_study(storage=storage, study_name="search")
+    study = optuna.create_study(storage=storage, study_name="search", direction=direction)
+    study.set_user_attr("identity", identity)
+    return study
+
+
+def _describe(point: dict[str, Any]) -> str:
+    return " ".join(
+        f"{key}={value:.4g}" if isinstance(value, float) else f"{key}={value}" for key, value in point.items()
+    )
+
+
+def main(argv: Sequence[str]) -> None:
+    search(argv)
