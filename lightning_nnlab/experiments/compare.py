@@ -184,7 +184,8 @@ def _run(cli: NnlabCLI, data: ImageData, method: str, seed: int, into: Compariso
         raise ValueError(f"{method} stopped after {trainer.current_epoch} epochs, so it cannot be compared")
     evaluate = trainer.test if into.split == "test" else trainer.validate
     (metrics,) = evaluate(model, datamodule=data, verbose=False)
-    return Run(method, seed, metrics[f"{into.split}/accuracy"], record.accuracy, others)
+    dataset = data.train_dataset(trainer.current_epoch)
+    return Run(method, seed, metrics[f"{into.split}/accuracy"], record.accuracy, others, dataset)
 
 
 def main(argv: Sequence[str]) -> None:

@@ -23,3 +23,4 @@ trainer:
       init_args: {every_n_train_steps: 20}
     - class_path: lightning_nnlab.BatchNormMonitor
       init_args: {every_n_train_steps: 20}
+    - class_path: lightning_nnlab.MemorizationMonitor

@@ -23,13 +23,14 @@ _COLOURS = {
 
 @dataclass
 class Run:
-    """One method and seed: its final accuracy, its validation accuracy by epoch, and its callbacks."""
+    """One method and seed: its final accuracy, validation accuracy by epoch, callbacks and training set."""
 
     method: str
     seed: int
     accuracy: float
     curve: dict[int, float]
-    callbacks: list[Any]
+    callbacks: list[Any] = field(default_factory=list)
+    dataset: Any = None
 
 
 def _spread(values: list[float], sign: str = "") -> str:
@@ -124,6 +125,7 @@ class Comparison:
         axes.set_ylim(max(0, min(settled, default=0) - 3), best + 0.5)
         axes.set_title("Training images so far", fontsize=9, loc="left", pad=18)
         axes.set(xlabel="Epoch", ylabel="Validation accuracy, %\n(mean and range over seeds)")
+        axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
         axes.spines[["top", "right"]].set_visible(False)
         figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
         figure.savefig(self.folder / "accuracy.png", dpi=110)

@@ -110,7 +110,7 @@ def test_the_outputs_agree_with_the_logs(comparison):
 
 def test_the_table_pairs_differences_by_seed():
     scores = {"scratch": [0.5, 0.6, 0.7], "warm_start": [0.48, 0.57, 0.66]}
-    runs = [Run(method, seed, scores[method][seed], {}, []) for seed in range(3) for method in scores]
+    runs = [Run(method, seed, scores[method][seed], {}) for seed in range(3) for method in scores]
     last = Comparison(Path(), "test", [1, 2], 1, 0.3, 0.01, runs).table().splitlines()[-1]
     assert [cell.strip() for cell in last.split("|")[1:-1]] == [
         "Warm start",

@@ -1,3 +1,4 @@
+import re
 import shlex
 from pathlib import Path
 
@@ -17,6 +18,10 @@ def test_one_seed_shows_the_gap_and_all_five_callbacks(tmp_path, monkeypatch, ca
         float(line.split("|")[2]) for line in [x for x in lines if x.startswith("|")][2:5]
     )
     assert warm + 2 < min(scratch, shrunk)
+
+    found = re.search(r"flagged (\d+) labels. (\d+) of them are among the (\d+) ", " ".join(lines))
+    flagged, right, wrong = map(int, found.groups())
+    assert right > 0.8 * flagged and right > 0.7 * wrong
 
     program, _, folder = shlex.split(lines[-1])
     assert Path(program).stem == "tensorboard"
