@@ -96,7 +96,8 @@ class Comparison:
         (self.folder / "results.md").write_text(self.table() + "\n", encoding="utf-8")
         figure = Figure(figsize=(8, 4), layout="constrained")
         axes = figure.subplots()
-        settled, best = [], 0.0
+        settled: list[float] = []
+        best = 0.0
         for method, runs in self.by_method().items():
             epochs = [epoch + 1 for epoch in runs[0].curve]
             seeds = [[100 * run.curve[epoch - 1] for run in runs] for epoch in epochs]
