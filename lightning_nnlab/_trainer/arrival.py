@@ -43,9 +43,12 @@ class Arrivals:
         sizes, versions, triggers = zip(*ranks.gather(trainer, (own, self._versions, forced)), strict=True)
         size, version = sum(sizes), sorted({version for listed in versions for version in listed})
         grown = 0 < record.get("size", 0) < size
+        if record.get("ranks") != len(sizes):
+            # Behind a sampler that we do not know, each rank may hold all the data, and more ranks are not more data.
+            grown &= max(sizes) > record.get("largest", 0)
         # Ranks may learn of one new version at different steps, and it still counts once.
         renewed = bool(record.get("version")) and not set(version) <= set(record["version"])
-        record.update(size=size, version=version)
+        record.update(size=size, version=version, ranks=len(sizes), largest=max(sizes))
         return grown or renewed, any(triggers)
 
     def _look(self, trainer: Trainer) -> bool:

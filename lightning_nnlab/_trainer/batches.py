@@ -64,7 +64,7 @@ def replace(batch: Any, path: Path, value: Any) -> Any:
     if isinstance(batch, (list, Mapping)):
         batch[key] = value  # type: ignore[index]
     else:
-        object.__setattr__(batch, key, value)
+        setattr(batch, key, value)
     return batch
 
 

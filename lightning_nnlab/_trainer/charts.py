@@ -101,7 +101,7 @@ def _axis(
     low, high = low - margin, high + margin
     if log and high - low > 1:
         stride = math.ceil((high - low) / 6)
-        powers = range(math.floor(low), min(308, math.ceil(high)), stride)
+        powers = range(max(-307, math.floor(low)), min(308, math.ceil(high)), stride)
         ticks = [factor * 10.0**power for power in powers for factor in ((1, 3) if high - low < 3 else (1,))]
     else:
         first, last = (10**low, 10**high) if log else (low, high)

@@ -56,7 +56,7 @@ def _largest_label(loader: Any, target: batches.Field, ignore_index: int) -> int
         return None
     largest = None
     with borrowed_rng("classes"):
-        picks = torch.randperm(len(loader.dataset))[:_SCANNED_SAMPLES].sort().values  # type: ignore[arg-type]
+        picks = torch.randperm(len(loader.dataset))[:_SCANNED_SAMPLES]  # type: ignore[arg-type]
         chunks = [chunk.tolist() for chunk in picks.split(loader.batch_size or 64)]
         if loader.batch_sampler is not None:
             probe = DataLoader(loader.dataset, batch_sampler=chunks, collate_fn=loader.collate_fn)

@@ -38,7 +38,7 @@ class TracingCollate:
         if not paths:
             return self.collate(samples)
         batch = self.collate(list(samples))  # it may sort the list in place
-        vectors = {path: vector.tolist() for path, vector in _integer_vectors(batch).items()}
+        vectors = {path: vector.tolist() for path, vector in _vectors(batch).items()}
         columns = [[int(batches.get(samples[row], path)) for row in rows] for path in paths]
         unchanged = list(range(len(samples)))
         if any(column in vectors.values() for column in columns):
@@ -66,8 +66,8 @@ class TracingCollate:
                     )
             except Exception:  # it looks the labels up, and row numbers are not among them
                 continue
-            for where, vector in _integer_vectors(traced).items():
-                order = vector.tolist()
+            for where, vector in _vectors(traced).items():
+                order = vector.long().tolist()
                 if all(0 <= row < len(samples) and samples[row] is not None for row in order) and vectors.get(
                     where
                 ) == [int(batches.get(samples[row], path)) for row in order]:
@@ -81,6 +81,6 @@ def _integer_fields(sample: Any) -> list[batches.Path]:
     return [path for path, x in single if batches.is_integer(x)]
 
 
-def _integer_vectors(batch: Any) -> dict[batches.Path, Tensor]:
+def _vectors(batch: Any) -> dict[batches.Path, Tensor]:
     tensors = ((path, batches.as_tensor(value)) for path, value in batches.fields(batch))
     return {path: x.flatten() for path, x in tensors if x is not None and x.ndim and x.numel() == len(x)}

@@ -22,7 +22,10 @@ class Handoff:
         weakref.finalize(self, _remove, self._path, self._parent)
 
     def in_worker(self) -> bool:
-        return os.getppid() == self._parent
+        return os.getpid() != self._parent
+
+    def __deepcopy__(self, memo: object) -> "Handoff":
+        return Handoff()
 
     def send(self, state: dict[str, Any]) -> None:
         self._path.touch(0o600)

@@ -168,9 +168,10 @@ class ShrinkAndPerturb(NNLabCallback):
             why = f"it was shorter than every_n_train_steps={self.every_n_train_steps}"
         elif self.when == "new_data":
             why = (
-                "no new data arrived. If the data grows during a fit, pass Trainer(reload_dataloaders_every_n_epochs=1). "
-                "If it is replaced or streamed, set data_version on the datamodule or dataset, or call trigger(). "
-                "If the weights were loaded from an earlier run, pass when='fit_start'"
+                "no new data arrived. If the data grows during a fit, pass "
+                "Trainer(reload_dataloaders_every_n_epochs=1). If it is replaced or streamed, set data_version "
+                "on the datamodule or dataset, or call trigger(). If the weights were loaded from an earlier "
+                "run, pass when='fit_start'"
             )
         else:
             why = f"no epoch in when={self.when} was trained"

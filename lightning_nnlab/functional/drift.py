@@ -39,7 +39,7 @@ def sample_moments(x: Tensor, centre: Tensor) -> Tensor:
 def drift_from_moments(
     batches: Sequence[tuple[Tensor | float, Tensor]], running_var: Tensor, eps: float, clustered: bool = False
 ) -> Drift:
-    """Pool `sample_moments`, each paired with its centre less the running mean, and compare with the running statistics.
+    """Compare pooled `sample_moments` with the running statistics. Each comes with its centre less the running mean.
 
     drift² is the mean over channels of (Δμ² + Δσ² − their sampling variance) ÷ (σ·σ_running). `clustered`
     says that the batches are a few of many that may be sorted, so their disagreement counts as noise too.

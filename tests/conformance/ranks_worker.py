@@ -64,6 +64,14 @@ STRATEGIES = {
 }
 
 
+SAVING = ["ddp", "fsdp", "fsdp2"]  # Lightning cannot save an optimiser of flat parameters
+
+
+class Unsynced(kit.Net):
+    def log(self, *args, **kwargs):
+        pass
+
+
 def still(module):
     """An optimiser that changes nothing, so that only the callbacks move the weights."""
     return torch.optim.SGD(module.parameters(), 0.0)
@@ -92,7 +100,8 @@ def fit(folder, world, strategy, callbacks, *others, optimizers=kit.sgd, data=No
         options |= {"strategy": make(world), "devices": world, "plugins": [Launched()]}
     spy, reader = kit.Spy(), FullWeights()
     logger = TensorBoardLogger(folder, name="", version="", default_hp_metric=False)
-    data = data or kit.Growing((24, 24, 48, 48, 72), build=lambda x: loader(x, world))
+    if data is None:
+        data = kit.Growing((24, 24, 48, 48, 72), build=lambda x: loader(x, world))
     options = {"logger": logger, "model": module(optimizers=optimizers), "data": data} | options
     trainer = kit.fit(*callbacks, spy, reader, *others, **options)
     return {
@@ -123,76 +132,48 @@ class UnevenStream(IterableDataset):
 
 
 def scenarios(root, rank, world):
+    """Yields each scenario's name and result."""
+
+    def run(name, strategy, *args, **options):
+        return name, fit(root / name, world, strategy, *args, **options)
+
     for strategy in STRATEGIES if world > 1 else ["single"]:
         torch.manual_seed(100 + rank)
-        yield (
-            f"event-{strategy}",
-            fit(root / f"event-{strategy}", world, strategy, build("ShrinkAndPerturb"), optimizers=still),
-        )
+        yield run(f"event-{strategy}", strategy, build("ShrinkAndPerturb"), optimizers=still)
         if world == 3:
             continue
-        yield (
-            f"still-{strategy}",
-            fit(root / f"still-{strategy}", world, strategy, build(*CALLBACKS), optimizers=still),
+        yield run(f"still-{strategy}", strategy, build(*CALLBACKS), optimizers=still)
+        folder = root / f"saved-{strategy}"
+        saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+        yield run(
+            f"all-{strategy}", strategy, build(*CALLBACKS), *([] if strategy == "fsdp_flat" else [saver])
         )
-        saver = ModelCheckpoint(
-            root / f"saved-{strategy}", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True
-        )
-        yield f"all-{strategy}", fit(root / f"all-{strategy}", world, strategy, build(*CALLBACKS), saver)
-        if world == 1:
-            continue
-        yield (
-            f"unwatched-{strategy}",
-            fit(root / f"unwatched-{strategy}", world, strategy, build(*INTERVENTIONS)),
-        )
-        path = root / f"saved-{strategy}" / "epoch=2.ckpt"
-        yield (
-            f"resumed-{strategy}",
-            fit(root / f"resumed-{strategy}", world, strategy, build(*CALLBACKS), ckpt_path=path),
-        )
-        yield (
-            f"bf16-{strategy}",
-            fit(root / f"bf16-{strategy}", world, strategy, build(*CALLBACKS), precision="bf16-mixed"),
-        )
+        if world == 2:
+            yield run(f"unwatched-{strategy}", strategy, build(*INTERVENTIONS))
+        if strategy in SAVING:
+            yield run(f"resumed-{strategy}", strategy, build(*CALLBACKS), ckpt_path=folder / "epoch=2.ckpt")
+            yield run(f"bf16-{strategy}", strategy, build(*CALLBACKS), precision="bf16-mixed")
     if world != 2:
         return
 
     # Lightning adds a shuffling DistributedSampler, which pads 25 and 47 samples to even counts.
-    padded = kit.Growing((25, 47), build=lambda data: DataLoader(data, 8))
-    yield "padded", fit(root / "padded", world, "ddp", build(*CALLBACKS), data=padded)
+    yield run("padded", "ddp", build(*CALLBACKS), data=kit.Growing((25, 47), lambda x: DataLoader(x, 8)))
 
     shrink = ShrinkAndPerturb(when=[99])
-    ask = kit.hook(
-        "on_train_batch_end", lambda trainer, *_: rank == 1 and trainer.global_step == 3 and shrink.trigger()
-    )
-    yield "one-rank-triggers", fit(root / "trigger", world, "ddp", [shrink], ask)
+    ask = kit.hook("on_train_batch_end", lambda t, *_: rank == 1 and t.global_step == 3 and shrink.trigger())
+    yield run("one-rank-triggers", "ddp", [shrink], ask)
 
     # Each rank holds its own part, only rank 1's grows, and their validation sets differ in length.
-    parts = kit.Growing(
-        (16, 16, 16 + 8 * rank), build=lambda data: DataLoader(Subset(data, range(rank, len(data))), 12)
-    )
+    parts = kit.Growing((16, 16, 16 + 8 * rank), lambda x: DataLoader(Subset(x, range(rank, len(x))), 12))
     parts.val_dataloader = lambda: DataLoader(kit.blobs(8 + 40 * rank, seed=1), 8)
-    quiet = type("Quiet", (kit.Net,), {"validation_step": lambda self, batch, _: self(batch[0])})()
-    yield (
-        "own-parts",
-        fit(
-            root / "parts",
-            world,
-            "ddp",
-            build(*CALLBACKS),
-            data=parts,
-            model=quiet,
-            use_distributed_sampler=False,
-        ),
+    yield run(
+        "own-parts", "ddp", build(*CALLBACKS), data=parts, model=Unsynced(), use_distributed_sampler=False
     )
 
     callbacks = build(*CALLBACKS, LabelNoise={"sample_id": 2, "target": 1})
-    silent = type("Silent", (kit.Net,), {"training_step": lambda self, batch: self.loss(batch)})()
-    stream = DataLoader(UnevenStream(), 4)
     options = {"max_steps": 12, "max_epochs": -1, "reload_dataloaders_every_n_epochs": 0}
-    yield (
-        "uneven-streams",
-        fit(root / "streams", world, "ddp", callbacks, data=stream, model=silent, **options),
+    yield run(
+        "uneven-streams", "ddp", callbacks, data=DataLoader(UnevenStream(), 4), model=Unsynced(), **options
     )
 
     gathered = []

@@ -1,6 +1,5 @@
 """Real processes over gloo on loopback: DDP, FSDP and FSDP2 against one process."""
 
-
 import pytest
 import torch
 import torch.multiprocessing as mp
@@ -47,15 +46,17 @@ def test_an_event_gives_the_same_weights_on_1_2_and_3_ranks(runs, strategy):
         promises.assert_identical(rank[f"event-{strategy}"]["weights"], expected)
 
 
-@every_strategy
-@pytest.mark.parametrize("scenario", ["all", "resumed", "bf16"])
-def test_every_callback_works_and_the_ranks_agree(runs, strategy, scenario):
-    first, second = (rank[f"{scenario}-{strategy}"] for rank in runs[2])
+@pytest.mark.parametrize(
+    "scenario",
+    ["all-fsdp_flat", *(f"{x}-{y}" for x in ("all", "resumed", "bf16") for y in ranks_worker.SAVING)],
+)
+def test_every_callback_works_and_the_ranks_agree(runs, scenario):
+    first, second = (rank[scenario] for rank in runs[2])
     assert_all_at_work(first)
     assert first["states"]["ShrinkAndPerturb"]["events"] == [2, 6]
     assert first["rates"] == runs[1][0]["all-single"]["rates"][-len(first["rates"]) :]
     assert first["labels"] | second["labels"] == {index: {NOISY[index]} for index in range(72)}
-    assert not first["hooks"]
+    assert first["hooks"] == runs[2][0][f"event-{scenario.split('-')[1]}"]["hooks"]  # FSDP has its own
     promises.assert_identical(first["weights"], second["weights"])
     promises.assert_same_state(first["states"], second["states"])
     ours = [tag for tag in first["metrics"] if "/" in tag]
@@ -65,14 +66,13 @@ def test_every_callback_works_and_the_ranks_agree(runs, strategy, scenario):
 
 
 @every_strategy
-def test_monitors_change_nothing_and_a_resume_is_exact(runs, strategy):
-    results = runs[2][0]
-    promises.assert_identical(
-        results[f"all-{strategy}"]["weights"], results[f"unwatched-{strategy}"]["weights"]
-    )
-    promises.assert_identical(
-        results[f"resumed-{strategy}"]["weights"], results[f"all-{strategy}"]["weights"]
-    )
+def test_monitors_change_nothing(runs, strategy):
+    promises.assert_identical(*(runs[2][0][f"{x}-{strategy}"]["weights"] for x in ("all", "unwatched")))
+
+
+@pytest.mark.parametrize("strategy", ranks_worker.SAVING)
+def test_a_resume_is_exact(runs, strategy):
+    promises.assert_identical(*(runs[2][0][f"{x}-{strategy}"]["weights"] for x in ("resumed", "all")))
 
 
 @every_strategy
@@ -89,7 +89,7 @@ def test_monitors_report_the_global_batch(runs, strategy):
     )
 
 
-@every_strategy
+@pytest.mark.parametrize("strategy", ranks_worker.SAVING)
 def test_resuming_on_another_number_of_ranks(runs, strategy):
     path = runs[2, "root"] / f"saved-{strategy}" / "epoch=2.ckpt"
     checkpoint = torch.load(path, weights_only=True)

@@ -190,6 +190,13 @@ def test_spawned_workers():
     assert spy.labels == {i: {y} for i, y in enumerate(corrupt_labels(kit.blobs().tensors[1], 0.3).tolist())}
 
 
+class Unlogged(kit.Net):
+    """`self.log` in a compiled step makes Lightning recompile by itself."""
+
+    def log(self, *args, **kwargs):
+        pass
+
+
 def compile_whole(module, **options):
     return torch.compile(module, **options)
 
@@ -215,16 +222,17 @@ def compile_and_run(module, **options):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("how", [compile_whole, compile_part, compile_in_place, compile_and_run])
 def test_compiled(how):
-    """The figures are those of an uncompiled run, from no more graphs than a few, most steps compiled."""
+    """The figures are those of an uncompiled run, from no more graphs than compiling alone builds."""
     fit = partial(kit.fit, data=kit.Growing((32, 48)), max_epochs=8)
-    expected = kit.scalars(fit(*build(*CALLBACKS)))
-    torch._dynamo.reset()
-    counter = CompileCounterWithBackend("eager")
-    callbacks, graphs = build(*CALLBACKS), []
-    count = kit.hook("on_train_epoch_end", lambda *_: graphs.append(counter.frame_count))
-    found = kit.scalars(fit(*callbacks, count, model=how(kit.Net(), backend=counter)))
+    expected = kit.scalars(fit(*build(*CALLBACKS), model=Unlogged()))
+    graphs = []
+    for callbacks in ([], build(*CALLBACKS)):
+        torch._dynamo.reset()
+        counter = CompileCounterWithBackend("eager")
+        found = kit.scalars(fit(*callbacks, model=how(Unlogged(), backend=counter)))
+        graphs.append(counter.frame_count)
     promises.assert_at_work(callbacks, found)
-    assert graphs[0] > 0 and graphs[-1] == graphs[-3] <= 8
+    assert 0 < graphs[1] <= graphs[0] + 1
     for group in (callback.group for callback in callbacks if callback.name in MONITORS):
         for tag in (tag for tag in expected if tag.startswith(group)):
             assert found[tag] == pytest.approx(expected[tag], rel=1e-3, abs=1e-4, nan_ok=True), tag
