@@ -55,7 +55,7 @@ class Arrivals:
         """Read this rank's data, and say whether there is anything new to compare."""
         loaders = loop.train_loaders(trainer)
         reloaded = loop.current_load(trainer) is not self._load
-        reloads = trainer.reload_dataloaders_every_n_epochs > 0
+        reloads = trainer.reload_dataloaders_every_n_epochs > 0  # type: ignore[attr-defined]
         if reloaded:
             self._load, self._counts = loop.current_load(trainer), [datasets.sample_count(x) for x in loaders]
             inner = [part for x in loaders for part in datasets.nested(getattr(x, "dataset", x))]

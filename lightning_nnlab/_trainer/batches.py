@@ -96,12 +96,14 @@ def as_tensor(value: Any) -> Tensor | None:
 
 def like(original: Any, values: Tensor) -> Any:
     """`values`, in the type, dtype and place of the field `original`."""
+    if isinstance(original, (Tensor, np.ndarray)):
+        values = values.reshape(original.shape)
     if isinstance(original, Tensor):
-        values = values.to(original).view(original.shape)
-        return values.pin_memory() if original.is_pinned() else values
+        values = values.to(original)
+        return values.pin_memory() if torch.cuda.is_initialized() and original.is_pinned() else values
     if isinstance(original, np.ndarray):
-        return values.numpy().astype(original.dtype).reshape(original.shape)
-    return type(original)(values.tolist() if isinstance(original, Sequence) else values.item())
+        return values.numpy().astype(original.dtype)
+    return type(original)(values.flatten().tolist() if isinstance(original, Sequence) else values.item())
 
 
 def is_integer(value: Any) -> bool:
@@ -160,7 +162,7 @@ def class_labels(batch: Any, path: Path) -> Tensor:
     labels = as_tensor(get(batch, path))
     if labels is None:
         raise ValueError(f"field {spell(path)} of the batch ({describe(batch)}) does not hold class indices")
-    labels = torch.atleast_1d(labels)
+    labels = labels if labels.ndim else labels[None]
     one_hot = labels.ndim == 2 and len(labels) > 1 and _is_distribution(labels)
     if one_hot or (labels.is_floating_point() and (labels.numel() > len(labels) or labels.frac().any())):
         raise ValueError(

@@ -31,14 +31,13 @@ class Panel(NamedTuple):
 
 
 def draw(panels: Sequence[Panel]) -> "Image":
-    """The panels, in rows of two."""
+    """The panels in one column, since TensorBoard shrinks a picture to the width of its card."""
     from PIL import Image
 
-    columns = min(2, len(panels))
-    picture = Image.new("P", (columns * _WIDTH, math.ceil(len(panels) / columns) * _HEIGHT), _PAPER)
+    picture = Image.new("P", (_WIDTH, len(panels) * _HEIGHT), _PAPER)
     picture.putpalette(_PALETTE)
     for index, panel in enumerate(panels):
-        picture.paste(_panel(panel), (index % columns * _WIDTH, index // columns * _HEIGHT))
+        picture.paste(_panel(panel), (0, index * _HEIGHT))
     return picture
 
 

@@ -17,18 +17,13 @@ _SCANNED_SAMPLES = 2048
 
 def count(trainer: Trainer, target: Callable[[int], batches.Field], ignore_index: int) -> int | None:
     """The declared count, or else one from the labels at `target(loader)`. Collective."""
-    found = declared(trainer)
-    if found is None:
-        loaders = map(samples.untapped, loop.train_loaders(trainer))
-        labels = [_largest_label(loader, target(at), ignore_index) for at, loader in enumerate(loaders)]
-        found = max((max(2, label + 1) for label in labels if label is not None), default=0)
-    found = max(ranks.gather(trainer, found))
-    if declared(trainer) is None and found:
-        # The labels read may lack the last classes, but a head far wider than them is a pretrained one's.
+    found = declared(trainer) or 0
+    if not found:
         heads = [x.out_features for x in trainer.lightning_module.modules() if isinstance(x, nn.Linear)]
-        if heads and found < heads[-1] <= 1.25 * found:
-            return heads[-1]
-    return found or None
+        for at, loader in enumerate(map(samples.untapped, loop.train_loaders(trainer))):
+            if isinstance(loader, DataLoader) and datasets.is_indexed(loader.dataset):
+                found = max(found, _scanned(loader, target(at), ignore_index, heads[-1] if heads else 0))
+    return max(ranks.gather(trainer, found)) or None
 
 
 def declared(trainer: Trainer) -> int | None:
@@ -50,13 +45,11 @@ def declared(trainer: Trainer) -> int | None:
     return None
 
 
-def _largest_label(loader: Any, target: batches.Field, ignore_index: int) -> int | None:
-    """The largest label among a bounded draw of the loader's samples, or `None` if there is none to read."""
-    if not (isinstance(loader, DataLoader) and datasets.is_indexed(loader.dataset)):
-        return None
-    largest = None
+def _scanned(loader: Any, target: batches.Field, ignore_index: int, head: int) -> int:
+    """The classes among a bounded draw of the loader's samples, or 0. `head` is the model's last width."""
+    found = 0
     with borrowed_rng("classes"):
-        picks = torch.randperm(len(loader.dataset))[:_SCANNED_SAMPLES]  # type: ignore[arg-type]
+        picks = torch.randperm(len(loader.dataset))[:_SCANNED_SAMPLES]
         chunks = [chunk.tolist() for chunk in picks.split(loader.batch_size or 64)]
         if loader.batch_sampler is not None:
             probe = DataLoader(loader.dataset, batch_sampler=chunks, collate_fn=loader.collate_fn)
@@ -70,5 +63,8 @@ def _largest_label(loader: Any, target: batches.Field, ignore_index: int) -> int
             except batches.NoLabels:
                 continue
             labels = labels[labels != ignore_index]
-            largest = max(largest or 0, int(labels.max()) if labels.numel() else 0)
-    return largest
+            found = max(found, 2, int(labels.max()) + 1 if labels.numel() else 0)
+            if found == head:
+                break
+    # A draw may lack the last classes, but a head far wider than its labels is a pretrained one's.
+    return head if len(picks) < len(loader.dataset) and found < head <= 1.25 * found else found

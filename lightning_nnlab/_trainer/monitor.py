@@ -157,7 +157,7 @@ class SampledMonitor(Monitor):
         if "seen" in self.run:  # the module skipped the last batch, and its end hook with it
             self._abandon()
         if self.active and loop.opens_step(trainer) and self._due(trainer):
-            self.run["seen"] = seen = {}
+            seen = self.run.setdefault("seen", {})
             with self.guarded():
                 self.watch(trainer, self.step_cleanup.enter_context(Capture(self.failed)), seen)
 

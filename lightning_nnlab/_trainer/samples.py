@@ -43,6 +43,10 @@ class Samples:
     """Each row's position in `dataset`. `None` for a stream."""
     keys: Integers | None
     """Each row's identity, which survives splitting and growth. `None` for a stream."""
+    table: Integers | None = None
+    """The keys of the whole dataset, as the same object throughout an epoch."""
+    rehearsed: bool = False
+    """Whether the batch was drawn for a measurement, so that editors should keep no record of it."""
 
     def ids(self, field: batches.Field) -> Integers:
         """Each row's identity: the batch's `field` if that is given, else `keys`, else a field with a usual name."""
@@ -184,6 +188,7 @@ class _Tapped:
     def _follow(self, iterator: Iterator[Any], pending: "deque[Any] | None") -> Iterator[Any]:
         tap = self._tap
         position = next((at for at, x in enumerate(loop.train_loaders(tap.trainer)) if x is self), 0)
+        dataset = getattr(self.original, "dataset", None)
         for batch in iterator:
             indices = keys = None
             if pending:
@@ -194,7 +199,7 @@ class _Tapped:
                     batch, indices = batch.batch, indices[batch.order]
                 indices = indices.astype(np.int64) if known else None
                 keys = None if indices is None else self._keys()[indices]
-            samples = Samples(batch, batch, position, getattr(self.original, "dataset", None), indices, keys)
+            samples = Samples(batch, batch, position, dataset, indices, keys, self._table)
             for editor in tap.editors if batch is not None else ():
                 if editor is not None:
                     editor(samples)

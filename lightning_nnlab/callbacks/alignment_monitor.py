@@ -127,7 +127,7 @@ class AlignmentMonitor(SampledMonitor):
         groups, per_group, width = weights.shape
         rank = width if width <= _EXACT_WIDTH else 2 * min(MAX_DIRECTIONS, groups * per_group // 4) + 16
         stored = self.state["spectra"].get(name)
-        previous = None if stored is None else Spectrum(*(x.cpu() for x in stored[:3]), stored[3])
+        previous = None if stored is None else Spectrum(*stored)
         spectrum = covariance_spectrum(rows, rank, previous, _KEEP)
         self.state["spectra"][name] = tuple(spectrum)
         return spectrum

@@ -1,35 +1,18 @@
 """Give some training samples a wrong label, and the same one every time."""
 
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pytorch_lightning import LightningModule, Trainer
-from torch import Tensor
 
 from lightning_nnlab._trainer import batches, classes, ranks, samples
 from lightning_nnlab._trainer.base import NNLabCallback
+from lightning_nnlab.callbacks._noise_record import NO_ROWS, CorruptedLabels, NoiseRecord, as_columns, merged
 from lightning_nnlab.functional._checks import check_int
-from lightning_nnlab.functional._random import derive_seed
 from lightning_nnlab.functional.label_noise import Corruption, Integers, Kind
-
-
-class CorruptedLabels(NamedTuple):
-    """One entry for each label that training has seen changed, in order of `loader` and `index`."""
-
-    index: Tensor  # type: ignore[assignment]
-    """The sample's position in the training dataset. For a stream, its id."""
-    true: Tensor
-    given: Tensor
-    position: Tensor
-    """Which of the sample's labels it is, when there is one for each token or pixel. Otherwise 0."""
-    loader: Tensor
-    """Which training loader it came from, when there are several. Otherwise 0."""
-
-
-_COLUMNS = len(CorruptedLabels._fields) + 1  # and the sample's id
-_PENDING_BATCHES = 1024
 
 
 class LabelNoise(NNLabCallback):
@@ -67,10 +50,9 @@ class LabelNoise(NNLabCallback):
         self._corruption = Corruption(rate, num_classes, kind, ignore_index)
         self.rate, self.kind, self.target, self.sample_id = rate, kind, target, sample_id
         self.seed = check_int("seed", seed)
-        self._pending: list[Integers] = []
 
     def initial_state(self) -> dict[str, Any]:
-        return {"num_classes": None, "corrupted": torch.empty(0, _COLUMNS, dtype=torch.int64)}
+        return {"num_classes": None, "corrupted": NO_ROWS.clone()}
 
     @property
     def num_classes(self) -> int | None:
@@ -82,25 +64,24 @@ class LabelNoise(NNLabCallback):
 
         On several ranks it covers them all once the fit has ended.
         """
-        self.results()
-        self._absorb(self._pending)
-        return CorruptedLabels(*self.state["corrupted"].T[:-1].clone())
+        if "record" in self.run:
+            self.run["record"].settle(self.state)
+        return as_columns(self.results()["corrupted"])
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit":
-            self._pending = []
-            self.state["corrupted"] = self.initial_state()[
-                "corrupted"
-            ]  # positions may differ in this fit's data
-            self.run.update(paths={}, counts=np.zeros(2), seed=derive_seed(self.seed + self.ordinal * 2**32))
-            self.run["tap"] = self.cleanup.enter_context(samples.tap(trainer, partial(self._edit, trainer)))
+            self.state["corrupted"] = NO_ROWS.clone()  # positions may differ in this fit's data
+            record = NoiseRecord(self._corruption.counted)
+            self.cleanup.callback(lambda: record.settle(self.state))
+            tap = self.cleanup.enter_context(samples.tap(trainer, partial(self._edit, trainer)))
+            self.run.update(tap=tap, record=record, paths={}, draws={})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         if self._corruption.num_classes is None and self.state["num_classes"] is None:
             self.state["num_classes"] = classes.count(
-                trainer, partial(self._field, self.target), self._ignored
+                trainer, partial(self._field, self.target), self._corruption.ignore_index
             )
 
     def on_train_batch_start(
@@ -113,20 +94,15 @@ class LabelNoise(NNLabCallback):
             self.cannot_work("the training batches did not pass through it, so their labels are still clean")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        counts = self.run["counts"]
-        changed, seen = sum(ranks.gather(trainer, counts)) if self.run["even"] else counts
+        counts = self.run["record"].take_counts(self.state)
+        changed, seen = np.sum(ranks.gather(trainer, counts), 0) if self.run["even"] else counts
         if seen:
             self.log_scalars(trainer, {"rate": changed / seen})
-        counts[:] = 0
 
     def merge_ranks(self, trainer: Trainer) -> None:
-        self._absorb(self._pending)
+        self.run["record"].settle(self.state)
         if trainer.world_size > 1:
-            self._absorb([rows.numpy() for rows in ranks.gather(trainer, self.state["corrupted"])])
-
-    @property
-    def _ignored(self) -> int:
-        return self._corruption.ignore_index
+            self.state["corrupted"] = merged(ranks.gather(trainer, self.state["corrupted"]))
 
     def _field(self, field: batches.Field, loader: int) -> batches.Field:
         tap: samples.SampleTap = self.run["tap"]
@@ -160,26 +136,21 @@ class LabelNoise(NNLabCallback):
         count = self._corruption.num_classes or self.state["num_classes"] or classes.declared(trainer)
         if count is None:
             raise ValueError("the number of classes cannot be read from a stream. Pass num_classes")
-        given = self._corruption(true, ids, count, self.run["seed"])
-        part.batch = batches.replace(
-            part.batch, path, batches.like(batches.get(part.batch, path), torch.from_numpy(given))
-        )
-
-        true, given = true.reshape(len(ids), -1), given.reshape(len(ids), -1)
-        rows, positions = np.nonzero(true != given)
+        true = true.reshape(len(ids), -1)
+        given = self._corruption(true, self._draws(part, ids, true.shape[1]), count)
+        labels = batches.like(batches.get(part.batch, path), torch.from_numpy(given))
+        part.batch = batches.replace(part.batch, path, labels)
         indices = ids if part.indices is None or len(part.indices) != len(ids) else part.indices
-        columns = indices[rows], true[rows, positions], given[rows, positions], positions
-        self._pending.append(np.stack([*columns, np.full_like(rows, part.loader), ids[rows]], 1))
-        self.run["counts"] += len(rows), np.count_nonzero((true >= 0) & (true != self._ignored))
-        if len(self._pending) >= max(_PENDING_BATCHES, len(self.state["corrupted"]) // (len(rows) + 1)):
-            self._absorb(self._pending)
+        if not part.rehearsed:
+            self.run["record"].add(self.state, part.loader, indices, ids, true, given)
 
-    def _absorb(self, blocks: list[Integers]) -> None:
-        """Move `blocks` into the record, keeping the latest row for each label."""
-        if not blocks:
-            return
-        rows = np.concatenate([self.state["corrupted"].numpy(), *blocks])
-        blocks.clear()
-        rows = rows[np.lexsort(rows.T[3:])]  # stable, by id, loader and position
-        rows = rows[np.append((rows[1:, 3:] != rows[:-1, 3:]).any(1), True)[: len(rows)]]
-        self.state["corrupted"] = torch.from_numpy(rows[np.lexsort(rows.T[[3, 0, 4]])])
+    def _draws(self, part: samples.Samples, ids: Integers, width: int) -> NDArray[np.float64]:
+        """Hashing a whole dataset once an epoch costs far less than hashing each batch."""
+        seed = self.seed + self.ordinal * 2**32
+        if part.table is None or ids is not part.keys or width > 1:
+            return self._corruption.draws(ids, seed, width)
+        known = self.run["draws"]
+        if part.loader not in known or known[part.loader][0] is not part.table:
+            known[part.loader] = part.table, self._corruption.draws(part.table, seed)
+        draws: NDArray[np.float64] = known[part.loader][1][part.indices]
+        return draws

@@ -158,11 +158,11 @@ class ShrinkAndPerturb(NNLabCallback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.step_cleanup.close()
         self.on_validation_start(trainer, pl_module)
+        self._log(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
-        self._log(trainer)
-        if self.state["count"] or trainer.fast_dev_run:
+        if self.state["count"] or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         if self.every_n_train_steps is not None:
             why = f"it was shorter than every_n_train_steps={self.every_n_train_steps}"
@@ -191,7 +191,7 @@ class ShrinkAndPerturb(NNLabCallback):
             return not state["started"] or (arrived and "first_batch" in self.run)
         # With no record of our own, a resume in the middle of a listed epoch is not that epoch's start.
         entered = state["epoch"] != trainer.current_epoch if state["started"] else loop.opens_epoch(trainer)
-        return entered and trainer.current_epoch in self.when  # type: ignore[operator]
+        return entered and trainer.current_epoch in self.when
 
     def _fire(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state = self.state

@@ -32,7 +32,7 @@ def check_selector(modules: Selector) -> tuple[str | type[nn.Module], ...] | Non
             raise TypeError(f"modules must hold name patterns or module types, got {item!r}")
     if not items:
         raise ValueError(f"modules must not be empty (None selects the default), got {modules!r}")
-    return items  # type: ignore[return-value]
+    return items
 
 
 def select(model: nn.Module, modules: Selector) -> dict[str, nn.Module]:

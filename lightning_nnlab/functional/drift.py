@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -44,33 +46,38 @@ def drift_from_moments(
     drift² is the mean over channels of (Δμ² + Δσ² − their sampling variance) ÷ (σ·σ_running). `clustered`
     says that the batches are a few of many that may be sorted, so their disagreement counts as noise too.
     """
-    moments = torch.stack([_recentred(sums, offset) for offset, sums in batches])
-    total = moments.sum(0)
-    count = total[0]
-    _, m, q, mm, qq, mq = total / count
-    sigma, running_sigma = (q - m * m).clamp(min=0).add(eps).sqrt(), running_var.double().add(eps).sqrt()
-    # To first order the estimate of σ is the mean of (qᵢ − 2·m·mᵢ)/2σ.
-    spread = (qq - q * q) - 4 * m * (mq - m * q) + 4 * m * m * (mm - m * m)
-    noise = ((mm - m * m) + spread / (4 * sigma**2)).clamp(min=0) / (count - 1)
-    # A handful of samples can miss most of the spread, and then understate their own noise as well.
-    missed = (running_sigma**2 - sigma**2).clamp(min=0) * (2 / count) ** 2
-    sigma, noise = (sigma**2 + missed).sqrt(), noise + 2 * missed / count
-    if clustered and len(moments) > 1:
-        means, squares = moments[:, 1] / moments[:, 0], moments[:, 2] / moments[:, 0]
-        between = means.var(0) + ((squares - 2 * m * means) / (2 * sigma)).var(0)
-        noise = noise.maximum(between / len(moments))
-    scale = sigma * running_sigma
-    distance, floor = ((m * m + (sigma - running_sigma) ** 2) / scale).mean(), (noise / scale).mean()
-    return Drift(float((distance - floor).clamp(min=0).sqrt()), float(floor.sqrt()))
+    # NumPy, because on arrays this small each of torch's operations takes several times as long.
+    with np.errstate(all="ignore"):
+        moments = np.stack([_recentred(sums.cpu().numpy(), offset) for offset, sums in batches])
+        total = moments.sum(0)
+        count = total[0, 0]
+        _, m, q, mm, qq, mq = total / count
+        variance, running = np.maximum(q - m * m, 0) + eps, running_var.double().cpu().numpy() + eps
+        # To first order the estimate of σ is the mean of (qᵢ − 2·m·mᵢ)/2σ.
+        spread = (qq - q * q) - 4 * m * (mq - m * q) + 4 * m * m * (mm - m * m)
+        noise = np.maximum((mm - m * m) + spread / (4 * variance), 0) / (count - 1)
+        # A handful of samples can miss most of the spread, and then understate their own noise as well.
+        missed = np.maximum(running - variance, 0) * (2 / count) ** 2
+        sigma, running_sigma, noise = np.sqrt(variance + missed), np.sqrt(running), noise + 2 * missed / count
+        if clustered and len(moments) > 1:
+            means, squares = moments[:, 1] / moments[:, 0], moments[:, 2] / moments[:, 0]
+            between = means.var(0, ddof=1) + ((squares - 2 * m * means) / (2 * sigma)).var(0, ddof=1)
+            noise = np.maximum(noise, between / len(moments))
+        scale = sigma * running_sigma
+        distance, floor = ((m * m + (sigma - running_sigma) ** 2) / scale).mean(), (noise / scale).mean()
+        return Drift(float(np.sqrt(np.maximum(distance - floor, 0))), float(np.sqrt(floor)))
 
 
-def _recentred(sums: Tensor, c: Tensor | float) -> Tensor:
-    """The sums after adding `c` to every value: m → m + c and q → q + 2cm + c²."""
+def _recentred(sums: NDArray[np.float64], offset: Tensor | float) -> NDArray[np.float64]:
+    """The sums after adding c to every value: m → m + c and q → q + 2cm + c²."""
+    c = np.asarray(offset)
+    if not c.any():
+        return sums
     n, m, q, mm, qq, mq = sums
     rest = 2 * c * m + c * c * n
     qq = qq + 4 * c * mq + 4 * c * c * mm + 2 * c * c * q + 4 * c**3 * m + c**4 * n
     mq = mq + 2 * c * mm + c * q + 3 * c * c * m + c**3 * n
-    return torch.stack([n, m + c * n, q + rest, mm + rest, qq, mq])
+    return np.stack([n, m + c * n, q + rest, mm + rest, qq, mq])
 
 
 def batch_norm_drift(layer: Any, x: Tensor) -> Drift:

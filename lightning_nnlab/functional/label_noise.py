@@ -37,31 +37,34 @@ class Corruption:
             running = matrix.cumsum(1)
             self._edges = (running / running[:, -1:] + np.arange(len(matrix))[:, None]).ravel()
 
-    def __call__(self, labels: Integers, ids: Integers, num_classes: int, seed: int) -> Integers:
-        """Noisy copies of `labels` (samples, ...), given `ids` (samples,) and a seed from `derive_seed`."""
-        flat = labels.reshape(len(labels), -1)
-        counted = (flat >= 0) & (flat != self.ignore_index)
-        if (largest := flat.max(where=counted, initial=0)) >= num_classes:
+    def draws(self, ids: Integers, seed: int, width: int = 1) -> NDArray[np.float64]:
+        """(samples, width) numbers, one for each label: uniform in [0, 1) if it is redrawn, otherwise −1."""
+        bits = _mix(ids.astype(np.uint64)[:, None] * _GOLDEN + np.uint64(derive_seed(seed)))
+        bits = _mix(bits + np.arange(width, dtype=np.uint64) * _GOLDEN)
+        # The two halves are independent: a sample's wrong label does not change with the rate.
+        chosen = (bits >> np.uint64(32)) < self.rate * 2.0**32
+        return np.where(chosen, (bits & np.uint64(2**32 - 1)) * 2.0**-32, -1.0)
+
+    def counted(self, labels: Integers) -> NDArray[np.bool_]:
+        return labels >= 0 if self.ignore_index < 0 else (labels >= 0) & (labels != self.ignore_index)
+
+    def __call__(self, labels: Integers, draws: NDArray[np.float64], num_classes: int) -> Integers:
+        """A noisy copy of `labels`, which have the shape of their `draws`."""
+        counted = self.counted(labels)
+        if labels.max() >= num_classes and (largest := labels.max(where=counted, initial=0)) >= num_classes:
             raise ValueError(
                 f"labels must be below num_classes={num_classes}, got {largest}. Pass the true num_classes, "
                 "or ignore_index if that value marks unlabelled samples"
             )
-        bits = _mix(ids.astype(np.uint64)[:, None] * _GOLDEN + np.uint64(seed))
-        if flat.shape[1] > 1:
-            bits = bits + np.arange(flat.shape[1], dtype=np.uint64) * _GOLDEN
-        bits = _mix(bits)
-        # The two halves are independent: a sample's wrong label does not change with the rate.
-        chosen = counted & ((bits >> np.uint64(32)) < self.rate * 2.0**32)
-        draw = (bits & np.uint64(2**32 - 1)) * 2.0**-32
         if self.kind == "symmetric":
-            other = (flat + 1 + (draw * (num_classes - 1)).astype(np.int64)) % num_classes
+            other = (labels + (draws * (num_classes - 1) + 1).astype(np.int64)) % num_classes
         elif self.kind == "uniform":
-            other = (draw * num_classes).astype(np.int64)
+            other = (draws * num_classes).astype(np.int64)
         elif self.kind == "pair":
-            other = (flat + 1) % num_classes
+            other = (labels + 1) % num_classes
         else:
-            other = np.searchsorted(self._edges, flat + draw, side="right") - flat * num_classes
-        return np.where(chosen, other, flat).reshape(labels.shape)
+            other = np.searchsorted(self._edges, labels + draws, side="right") - labels * num_classes
+        return np.where(counted & (draws >= 0), other, labels)
 
 
 def corrupt_labels(
@@ -99,10 +102,12 @@ def corrupt_labels(
         raise ValueError(f"ids must have shape ({len(labels)},), got {tuple(ids.shape)}")
     if not labels.numel():
         return labels.clone()
-    values = labels.cpu().long().numpy()
-    classes = corruption.num_classes or max(2, int(values.max(where=values != ignore_index, initial=0)) + 1)
-    noisy = corruption(values, ids.cpu().long().numpy(), classes, derive_seed(check_int("seed", seed)))
-    return torch.from_numpy(noisy).to(labels)
+    values = labels.cpu().long().reshape(len(labels), -1).numpy()
+    classes = corruption.num_classes or max(
+        2, int(values.max(where=corruption.counted(values), initial=0)) + 1
+    )
+    draws = corruption.draws(ids.cpu().long().numpy(), check_int("seed", seed), values.shape[1])
+    return torch.from_numpy(corruption(values, draws, classes)).to(labels).view(labels.shape)
 
 
 def _checked_matrix(kind: Any) -> NDArray[np.float64]:

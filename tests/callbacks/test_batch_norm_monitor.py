@@ -27,7 +27,7 @@ def digits_net(**options):
 
 
 def test_the_logged_figures_are_the_layers_own():
-    module, (x, y) = kit.Net(), kit.blobs().tensors
+    module, x = kit.Net(), kit.blobs().tensors[0]
     layer = module.net[1]
     for tensor, low in [(layer.running_mean, -1), (layer.running_var, 1), (layer.weight, 2), (layer.bias, 3)]:
         nn.init.uniform_(tensor, low, low + 2)

@@ -225,7 +225,7 @@ def test_the_number_of_classes():
         return noise.num_classes
 
     by_class = sorted(samples(count=4000), key=lambda sample: sample[1])
-    assert [count(by_class), count(Named(samples())), count(samples(), 5), count(samples(), 1000)] == [
+    assert [count(by_class), count(Named(samples())), count(by_class, 5), count(samples(), 1000)] == [
         4,
         7,
         5,

@@ -45,8 +45,8 @@ def test_it_fires_once_for_each_arrival_within_a_fit():
     shrink, module = ShrinkAndPerturb(0.5, 0.0), kit.Net(optimizers=still)
     logs = kit.scalars(kit.fit(shrink, model=module))
     assert shrink.events == [4, 10] and kept(module) == pytest.approx(0.25)
-    assert logs["shrink_and_perturb/events"] == {0: 0, 4: 1, 10: 2, 17: 2}
-    assert logs["shrink_and_perturb/samples"] == {0: 32, 4: 48, 10: 64, 17: 64}
+    assert logs["shrink_and_perturb/events"] == {0: 0, 1: 0, 3: 0, 4: 1, 6: 1, 9: 1, 10: 2, 13: 2, 17: 2}
+    assert [logs["shrink_and_perturb/samples"][step] for step in (3, 4, 9, 10)] == [32, 48, 48, 64]
 
 
 def test_each_event_draws_new_noise():
