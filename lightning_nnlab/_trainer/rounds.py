@@ -1,0 +1,73 @@
+"""Telling the samples of the latest arrival from those that were there before."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning import Trainer
+from torch import Tensor
+
+from lightning_nnlab._trainer import datasets, drawing, ranks
+from lightning_nnlab.functional._random import keyed_generator
+from lightning_nnlab.functional.label_noise import Integers
+
+Roster = list[list[Tensor]]
+"""For each rank and each loader, sorted sample keys. Where all ranks hold the same data it lists one rank."""
+
+
+class Cohorts:
+    """This rank's view of which samples are `known`, and which of those are `new` in this round."""
+
+    def __init__(self, trainer: Trainer, record: dict[str, Any]) -> None:
+        self._keys = datasets.SampleKeys()
+        self.sources: list[drawing.Source] | None = None
+        self.known, self.new = (_own_part(trainer, record.get(key, [])) for key in ("known", "new"))
+
+    @property
+    def shared(self) -> bool:
+        return self.sources is not None and all(source.shared for source in self.sources)
+
+    def look(self, trainer: Trainer, arrived: bool) -> None:
+        """Read the loaded data. Samples not seen before are new if they `arrived`, and otherwise count as old."""
+        self.sources = drawing.sources(trainer)
+        present = [self._present(position) for position in range(len(self.sources or ()))]
+        known = [*self.known, *[np.empty(0, np.int64)] * len(present)]
+        unseen = [now[~np.isin(now, before)] for now, before in zip(present, known, strict=False)]
+        if arrived:
+            self.new = [np.unique(keys) for keys in unseen]
+        self.known = [np.union1d(x, keys) if len(keys) else x for x, keys in zip(known, unseen, strict=False)]
+
+    def record(self, trainer: Trainer) -> dict[str, Roster]:
+        """For a checkpoint. Collective."""
+        own = {"known": list(map(torch.from_numpy, self.known)), "new": list(map(torch.from_numpy, self.new))}
+        parts = ranks.gather(trainer, own) if ranks.any_rank(trainer, not self.shared) else [own]
+        return {key: [part[key] for part in parts] for key in own}
+
+    def groups(self, trainer: Trainer, most: int, *key: object) -> list[tuple[Integers, Integers]]:
+        """For each loader, the positions of up to `most` old samples and `most` new ones, in a keyed order."""
+        self.sources, found = drawing.sources(trainer), []
+        for position, (source, new, known) in enumerate(
+            zip(self.sources or (), self.new, self.known, strict=False)
+        ):
+            pool = np.unique(source.pool)
+            keys = drawing.key_table(self._keys, self.sources or (), position)[pool]
+            is_new = np.isin(keys, new)
+            old, new = (
+                x[torch.randperm(len(x), generator=keyed_generator(*key, position))[:most].numpy()]
+                for x in (pool[~is_new & np.isin(keys, known)], pool[is_new])
+            )
+            found.append((old, new))
+        return found
+
+    def _present(self, position: int) -> Integers:
+        """As `Arrivals` counts them: a sampler that draws only some in each epoch makes none of them new."""
+        sources: Sequence[drawing.Source] = self.sources or ()
+        table, source = drawing.key_table(self._keys, sources, position), sources[position]
+        return table if datasets.sample_count(source.loader) == len(table) else table[source.pool]
+
+
+def _own_part(trainer: Trainer, roster: Roster) -> list[Integers]:
+    if len(roster) == trainer.world_size:
+        return [keys.cpu().numpy() for keys in roster[trainer.global_rank]]
+    return [torch.cat(parts).unique().cpu().numpy() for parts in zip(*roster, strict=False)]

@@ -1,0 +1,123 @@
+"""Start the filters out aligned with the data, as training would leave them."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from torch import nn
+
+from lightning_nnlab._trainer import drawing, interludes, neighbours, optimizers, rehearsal, sharding
+from lightning_nnlab._trainer.base import NNLabCallback
+from lightning_nnlab.functional import aligned_init
+from lightning_nnlab.functional._checks import check_int
+from lightning_nnlab.functional._feeding import Forward
+from lightning_nnlab.functional._modules import Selector, check_selector, listing, select
+from lightning_nnlab.functional._passes import everywhere
+
+
+class AlignedInit(NNLabCallback):
+    """Before the first step of a fresh start, give Linear and convolutional filters the eigenvectors of their inputs.
+
+    Maennel et al. 2020, arXiv 2006.10455. Layer after layer, w = Σᵢ f(σᵢ)·zᵢ·vᵢ, scaled to the layer's old norm.
+    It does nothing on a resume or a second fit, to frozen layers, or to weights that look trained.
+
+    Args:
+        modules: Name patterns or module types. The default is every layer.
+        like: A trained network, or the path of its checkpoint or state dict. Filters are then drawn with the
+            covariance of that network's, and no data is used.
+        transfer: f, as a function of σ ÷ its root mean square. The paper gives no formula, so both names are our
+            own choices: `"whiten"` is 1/√(σ² + 1) and `"peaked"` is (σ + 0.1)/(σ² + 1).
+        num_samples: How many training samples to use. Of a stream, the first batch is used.
+        overwrite: Go ahead even if the weights look trained.
+    """
+
+    tag = "aligned_init"
+    dashboard: ClassVar = {"Layers initialised": ["layers"]}
+
+    def __init__(
+        self,
+        modules: Selector = None,
+        *,
+        like: str | Path | nn.Module | None = None,
+        transfer: aligned_init.Transfer = "whiten",
+        num_samples: int = 512,
+        overwrite: bool = False,
+    ) -> None:
+        super().__init__()
+        self.modules = check_selector(modules)
+        if not isinstance(like, (str, Path, nn.Module, type(None))):
+            raise TypeError(f"like must be a network or the path of its weights, got {type(like).__name__}")
+        aligned_init.transfer_function(transfer)
+        self.like, self.transfer, self.overwrite = like, transfer, overwrite
+        self.num_samples = check_int("num_samples", num_samples, 2)
+
+    def initial_state(self) -> dict[str, Any]:
+        return {"layers": [], "started": False}
+
+    @property
+    def layers(self) -> list[str]:
+        """The layers that were initialised, in order."""
+        return list(self.results()["layers"])
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        select(pl_module, self.modules)
+        if self.like is None and (reason := rehearsal.obstacle(trainer)):
+            self.cannot_work(reason)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        # Not yet: the module may still load or freeze weights, and a stream has no batch to show.
+        self.step_cleanup.enter_context(interludes.between_batches(trainer, partial(self._start, trainer)))
+
+    def _start(self, trainer: Trainer, batch: Any) -> None:
+        if not trainer.training:
+            return
+        self.step_cleanup.close()
+        if not (self.state["started"] or trainer.global_step or trainer.current_epoch):
+            try:
+                self.state["layers"] = self._align(trainer, batch)
+            except aligned_init.AlreadyTrained as error:
+                self.warn(str(error))
+            else:
+                neighbours.restart_averages(trainer)
+                neighbours.fill_empty_averages(trainer)
+        self.state["started"] = True
+        self.log_scalars(trainer, {"layers": len(self.state["layers"])})
+
+    def _align(self, trainer: Trainer, batch: Any) -> list[str]:
+        model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
+        sharding.reshard(trainer)
+        layers = aligned_init.changeable(model, self.modules, visit, optimizers.untrained(trainer))
+        if not self.overwrite:
+            everywhere(partial(aligned_init.refuse_trained, model, layers, visit), True)
+        if self.like is not None:
+            return aligned_init.align_like_(layers, self._source(), self.modules is not None, visit)
+
+        sources, batches = drawing.sources(trainer), [] if batch is None else [batch]
+        if sources is not None:
+            batches.clear()
+            everywhere(
+                lambda: batches.extend(drawing.draw(trainer, sources, self.num_samples, deal=False)), True
+            )
+        # All ranks hold the same batches of a shared dataset, so that their number makes no difference.
+        counted = trainer.is_global_zero or not (sources and all(source.shared for source in sources))
+
+        def work(forward: Forward) -> list[str]:
+            transfer = aligned_init.transfer_function(self.transfer)
+            return aligned_init.align_to_data_(
+                model, layers, batches, forward, transfer, True, visit, counted
+            )
+
+        changed = rehearsal.in_eval_mode(trainer, sources is None, work, aligned_init.AlreadyTrained)
+        if self.modules is not None and (missed := [name for name in layers if name not in changed]):
+            self.warn(f"{listing(missed)} did not run, and kept the usual initialisation")
+        return changed
+
+    def _source(self) -> Any:
+        if isinstance(self.like, nn.Module):
+            return self.like
+        saved = torch.load(self.like, map_location="cpu", weights_only=True)  # type: ignore[arg-type]
+        return {key.replace("_orig_mod.", ""): x for key, x in saved.get("state_dict", saved).items()}

@@ -1,0 +1,268 @@
+"""Show whether training on from old weights is shutting the old data out."""
+
+import math
+from functools import partial
+from statistics import fmean
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningModule, Trainer
+
+from lightning_nnlab._trainer import batches, drawing, interludes, loop, ranks, rehearsal, sharding
+from lightning_nnlab._trainer.arrival import Arrivals
+from lightning_nnlab._trainer.base import peers
+from lightning_nnlab._trainer.charts import Panel
+from lightning_nnlab._trainer.findings import Finding
+from lightning_nnlab._trainer.monitor import Monitor
+from lightning_nnlab._trainer.rounds import Cohorts
+from lightning_nnlab.callbacks.shrink_and_perturb import ShrinkAndPerturb
+from lightning_nnlab.functional import _weight_sample
+from lightning_nnlab.functional._checks import check_int, check_number
+from lightning_nnlab.functional._feeding import map_tensors
+
+_FIGURES = ("loss_old", "loss_new", "grad_norm_old", "grad_norm_new")
+_MAX_POINTS = 1000
+_DETAILED_WEIGHTS = 32
+_STREAM_BATCHES = 4  # the oldest of these stands for the old data: the latest has only just been trained on
+Pair = tuple[Any, Any]
+
+
+class WarmStartMonitor(Monitor):
+    """After new data arrives, log the loss and gradient norm on old and on new samples, and the weights' correlation.
+
+    Ash & Adams 2020, arXiv 1910.08475: a warm start has fitted the old samples, so the new ones supply nearly all
+    of the gradient, the weights stay near where they were, and the model generalises worse than a fresh one.
+
+    Args:
+        every_n_train_steps: How often to measure within a round. Its start is always measured, and the
+            correlation also at the end of each epoch.
+        num_samples: The size of the old group and of the new one.
+        threshold: The ratio of the gradient norms, at the start of a round, above which damage is reported.
+    """
+
+    tag = "warm_start"
+    dashboard: ClassVar = {
+        "Loss on old and new samples": ["loss_old", "loss_new"],
+        "Gradient norm on new samples / on old (1 = balanced)": ["grad_ratio"],
+        "Correlation of the weights with those at the start of the round": ["weight_correlation"],
+    }
+
+    def __init__(
+        self, *, every_n_train_steps: int = 200, num_samples: int = 64, threshold: float = 3.0
+    ) -> None:
+        super().__init__()
+        self.every_n_train_steps = check_int("every_n_train_steps", every_n_train_steps, 1)
+        self.num_samples = check_int("num_samples", num_samples, 2)
+        self.threshold = check_number("threshold", threshold, 1)
+
+    def initial_state(self) -> dict[str, Any]:
+        return super().initial_state() | {
+            "data": {},  # the arrival detector's record
+            "cohorts": {},
+            "arrivals": [],
+            "start": {},  # a sample of the weights that the round began with
+            "due": None,  # the step of the next measurement
+            "opening": None,  # the round's first measurement
+            "history": [],
+        }
+
+    @property
+    def arrivals(self) -> list[int]:
+        """The step at which each round after the first began (the last 1,000)."""
+        return list(self.results()["arrivals"])
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        if self.active and (reason := rehearsal.obstacle(trainer)):
+            self.cannot_work(reason)
+        if not self.active:
+            return
+        cohorts = Cohorts(trainer, self.state["cohorts"])
+        self.run.update(arrivals=Arrivals(self.warn), cohorts=cohorts, recent=[], before=None)
+        if self.state["due"] is not None:  # a new Trainer counts its steps from 0
+            self.state["due"] = min(self.state["due"], loop.step(trainer) + self.every_n_train_steps)
+        self.cleanup.enter_context(
+            interludes.between_batches(trainer, partial(self._between_batches, trainer))
+        )
+        self.cleanup.enter_context(interludes.before_step(trainer, partial(self._before_step, trainer)))
+
+    def merge_ranks(self, trainer: Trainer) -> None:
+        if "load" in self.run:
+            self.state["cohorts"] = self.run["cohorts"].record(trainer)
+
+    def _before_step(self, trainer: Trainer, batch: Any) -> None:
+        """Every callback has had its turn, so a round starts from the weights after any shrink."""
+        state, run = self.state, self.run
+        if loop.opens_step(trainer) and not loop.only_forwards(trainer):
+            arrived, _ = run["arrivals"].check(trainer, state["data"])
+            if arrived or run.get("load") is not loop.current_load(trainer):
+                run["load"] = loop.current_load(trainer)
+                with self.guarded():
+                    run["cohorts"].look(trainer, arrived)
+            if arrived:
+                step = loop.step(trainer)
+                state.update(arrivals=[*state["arrivals"][-999:], step], due=step + 1, opening=None, start={})
+                run.update(before=next(iter(run["recent"]), None), recent=[])
+                with self.guarded():
+                    model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
+                    state["start"] = _weight_sample.sample(model, _weight_sample.quotas(model, visit), visit)
+        # Data that is streamed or replaced cannot be read again once it is old.
+        if state["data"].get("version"):
+            with self.guarded():
+                run["recent"] = [*run["recent"][1 - _STREAM_BATCHES :], self._cut(batch, self.num_samples)]
+
+    def _between_batches(self, trainer: Trainer, batch: Any) -> None:
+        due = self.state["due"]
+        if trainer.training and due is not None and loop.step(trainer) >= due and loop.opens_step(trainer):
+            self._measure(trainer, batch)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if "load" in self.run and self.run["even"] and self.state["arrivals"]:
+            if self.state["opening"] is None:
+                self._measure(trainer, next(reversed(self.run["recent"]), None))
+            else:
+                self._log(trainer, {})
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.active and not self.state["arrivals"]:
+            self.cannot_work(
+                "no new data arrived. If it grows during a fit, pass Trainer(reload_dataloaders_every_n_epochs=1). "
+                "If it is replaced or streamed, set data_version on the datamodule or dataset"
+            )
+        elif self.active and not self.state["history"]:
+            self.cannot_work("the fit ended with the first step on the new data. Train for longer")
+        with self.guarded():
+            self.log_chart(trainer, "rounds", self._panels)
+        super().on_train_end(trainer, pl_module)
+
+    def _measure(self, trainer: Trainer, batch: Any) -> None:
+        """Every rank makes the same number of passes, which sharding and SyncBatchNorm need."""
+        self.state["due"] = loop.step(trainer) + self.every_n_train_steps
+        pairs, on_device, real = self._pairs(trainer, batch)
+        counts = ranks.gather(trainer, (len(pairs), real))
+        rows: list[tuple[float, ...]] = []
+        if (ranks_with_both := sum(x for _, x in counts)) and all(count for count, _ in counts):
+            weight = real * trainer.world_size / ranks_with_both
+            with self.guarded():
+                for number in range(min(count for count, _ in counts)):
+                    old, new = (
+                        rehearsal.loss_and_gradient(trainer, x, on_device, weight) for x in pairs[number]
+                    )
+                    rows += [(old[0], new[0], old[1], new[1])] * real
+        rows = [row for part in ranks.gather(trainer, rows) for row in part]
+        figures = {
+            key: fmean(x)
+            for key, x in zip(
+                _FIGURES, np.nan_to_num(rows, posinf=math.nan, neginf=math.nan, nan=math.nan).T, strict=False
+            )
+        }
+        if figures:
+            old_norm, new_norm = figures["grad_norm_old"], figures["grad_norm_new"]
+            figures["grad_ratio"] = new_norm / old_norm if old_norm else math.inf if new_norm else 1.0
+        if self.state["opening"] is None:
+            self.state["opening"] = figures
+        missing = Finding(
+            "not_measured",
+            self.name,
+            "old and new samples were not compared, as there were not two of each to hand",
+            "keep the old samples in the training set, at the same positions or file paths. "
+            "A stream's old samples are not saved, so a resumed round has none",
+        )
+        self.report("groups", None if ranks_with_both else missing, warn=True)
+        self._log(trainer, figures)
+
+    def _pairs(self, trainer: Trainer, batch: Any) -> tuple[list[Pair], bool, bool]:
+        """Batches of old and of new samples, of equal size; whether they are on the device; whether they count."""
+        cohorts: Cohorts = self.run["cohorts"]
+        groups: list[Any] = []
+        with self.guarded():
+            groups = cohorts.groups(trainer, self.num_samples, "warm start", len(self.state["arrivals"]))
+        own = min((size for old, new in groups if (size := min(len(old), len(new))) > 1), default=0)
+        sizes = [size for size in ranks.gather(trainer, own) if size]
+        with self.guarded():
+            if sizes and groups:
+                return self._drawn(trainer, groups, min(sizes)), False, bool(own)
+            if batch is not None and (before := self.run["before"]) is not None:
+                size = min(drawing.size_of(before), drawing.size_of(batch))
+                return [(self._cut(before, size), self._cut(batch, size))], True, size > 1
+        return [], False, False
+
+    def _drawn(self, trainer: Trainer, groups: list[Any], size: int) -> list[Pair]:
+        sources, olds, news = self.run["cohorts"].sources, [], []
+        for position, (source, (old, new)) in enumerate(zip(sources, groups, strict=True)):
+            if min(len(old), len(new)) < size:  # this loader has not grown, and serves both groups alike
+                old = new = np.resize(old if len(old) else new, size)
+            width = min(size, source.batch_size or 1)
+            count = size // width if source.batch_size else 1
+            plan = [rows.tolist() for x in (old, new) for rows in x[: count * width].reshape(count, width)]
+            fetched = drawing.fetch_as_trained(trainer, sources, position, plan)
+            olds.append(fetched[:count])
+            news.append(fetched[count:])
+        return list(zip(drawing.combine(trainer, olds), drawing.combine(trainer, news), strict=False))
+
+    @staticmethod
+    def _cut(batch: Any, size: int) -> Any:
+        """A copy of the first `size` samples, if the batch is plainly one row for each. Otherwise of all."""
+        full = drawing.size_of(batch)
+        plain = all(
+            isinstance(x, torch.Tensor) and x.ndim and len(x) == full for _, x in batches.fields(batch)
+        )
+        return map_tensors(batch, lambda x: (x[:size] if plain else x).detach().clone())
+
+    def _log(self, trainer: Trainer, figures: dict[str, float]) -> None:
+        start, layers = self.state["start"], {}
+        with self.guarded():
+            counts = {name: len(values) for name, values in start.items()}
+            now = _weight_sample.sample(trainer.lightning_module, counts, partial(sharding.editable, trainer))
+            if now:
+                pairs = torch.cat([start[name].cpu() for name in now]), torch.cat(list(now.values()))
+                figures = figures | {"weight_correlation": _weight_sample.correlation(*pairs)}
+                for name in list(now)[:: math.ceil(len(now) / _DETAILED_WEIGHTS)]:
+                    layers[f"weight_correlation/{name}"] = _weight_sample.correlation(start[name], now[name])
+        self.log_scalars(trainer, figures, layers)
+        history = [*self.state["history"], {"step": loop.step(trainer), **figures}]
+        self.state["history"] = history[-1::-2][::-1] if len(history) > _MAX_POINTS else history
+        self._judge(trainer, figures)
+
+    def _judge(self, trainer: Trainer, figures: dict[str, float]) -> None:
+        opening, subject = self.state["opening"] or {}, f"the round from step {self.state['arrivals'][-1]}"
+        broken = Finding(
+            "non_finite", subject, "the loss or gradient is not finite", "lower the learning rate"
+        )
+        if "grad_ratio" in figures:
+            self.report("non_finite", broken if any(math.isnan(figures[key]) for key in _FIGURES) else None)
+        if not (opening.get("grad_ratio", 0) > self.threshold and opening["loss_new"] > opening["loss_old"]):
+            self.report("warm_start", None)
+            return
+        evidence = (
+            f"it began with the old samples already fitted, so new ones gave {opening['grad_ratio']:.1f} times their "
+            f"gradient (loss {opening['loss_new']:.3g} against {opening['loss_old']:.3g})"
+        )
+        if "weight_correlation" in figures:
+            evidence += (
+                f", and the weights still correlate {figures['weight_correlation']:.2f} with its start"
+            )
+        evidence += ". Such a warm start tends to generalise worse than a fresh one"
+        shrinks = peers(trainer, ShrinkAndPerturb)
+        remedy = (
+            "let ShrinkAndPerturb act on new data, with a lower shrink"
+            if shrinks
+            else "add ShrinkAndPerturb()"
+        )
+        self.report("warm_start", Finding("warm_start", subject, evidence, remedy))
+
+    def _panels(self) -> list[Panel]:
+        def panel(title: str, lines: dict[str, str], log: bool) -> Panel:
+            points = [x for x in self.state["history"] if all(key in x for key in lines.values())]
+            values = {label: [x[key] for x in points] for label, key in lines.items()}
+            log = log and all(value > 0 for line in values.values() for value in line)
+            return Panel(title, "step", [x["step"] for x in points], values, False, log)
+
+        panels = [
+            panel("Loss", {"old samples": "loss_old", "new samples": "loss_new"}, True),
+            panel("Gradient norm", {"old samples": "grad_norm_old", "new samples": "grad_norm_new"}, True),
+            panel("Gradient norm, new / old", {"": "grad_ratio"}, True),
+            panel("Weight correlation with the start of the round", {"": "weight_correlation"}, False),
+        ]
+        return panels if self.state["history"] else []

@@ -1,0 +1,245 @@
+"""Taking many batches through a model in step, so that each layer is settled before any batch passes it.
+
+Every round runs each batch up to its next chosen layer, and stops it there. A module that a batch has already
+been through is not run again: its output is replayed. So a sweep costs little more than one pass, at any depth.
+"""
+
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial, wraps
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from lightning_nnlab.functional._capture import in_backward, unobserved
+from lightning_nnlab.functional._feeding import Forward, cloned, held, tensors_in
+from lightning_nnlab.functional._modules import named_layers
+from lightning_nnlab.functional._random import borrowed_rng
+
+T = TypeVar("T")
+Observer = Callable[[str, int, Tensor], None]
+"""Gets a layer's name, the batch's number and the layer's input."""
+
+_PROBED_VALUES = 256
+
+
+class Stop(BaseException):
+    """Ends a forward pass. It is no `Exception`, so that the model's own handlers let it through."""
+
+
+class _Unfaithful(Exception):
+    """Replaying outputs does not give what the model computes."""
+
+
+def everywhere(action: Callable[[], T], sync: bool) -> list[T]:
+    """The result of `action` on each rank. If it fails on one, it fails on all, and none is left waiting."""
+    if not (sync and dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return [action()]
+    result = failure = None
+    try:
+        result = action()
+    except Exception as error:
+        failure = error
+    outcomes: list[Any] = [None] * dist.get_world_size()
+    with torch.inference_mode(False):
+        dist.all_gather_object(outcomes, (result, None if failure is None else repr(failure)))
+    if failure is not None:
+        raise failure
+    for rank, (_, message) in enumerate(outcomes):
+        if message is not None:
+            raise RuntimeError(f"rank {rank} failed with {message}")
+    return [result for result, _ in outcomes]
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether a forward pass waits for other ranks, so that all must make the same ones, to the end."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    kinds = () if fsdp is None else (fsdp.FullyShardedDataParallel, fsdp.FSDPModule)
+    return any(isinstance(layer, kinds) for layer in model.modules()) or any(
+        hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened")
+        for parameter in model.parameters()
+    )
+
+
+def hold(batches: Iterable[Any], sync: bool) -> list[Any]:
+    """Read the batches into a list. A rank whose loader fails tells the others."""
+    kept: list[Any] = []
+    everywhere(lambda: kept.extend(held(batches)), sync)
+    return kept
+
+
+def padding(batches: list[Any], sync: bool) -> int:
+    """How many passes this rank must add, to make as many as the busiest."""
+    counts = everywhere(partial(len, batches), sync)
+    if max(counts) and not min(counts):
+        raise ValueError(f"a sharded model needs a batch on every rank, but they have {counts}")
+    return max(counts) - len(batches)
+
+
+class _Entry(NamedTuple):
+    output: Any
+    size: int
+    modules: int
+    """How many module calls had begun when this one returned."""
+    calls: int
+    """How many of those were to chosen layers."""
+
+
+class Passes:
+    """Sweeps of `batches` through `layers`. With `sync`, all ranks make the same calls, whatever their batches.
+
+    `memory` is how many bytes of outputs may be kept. A batch that finds no room is computed again instead.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Mapping[str, nn.Module],
+        batches: list[Any],
+        forward: Forward,
+        memory: int,
+        sync: bool,
+    ) -> None:
+        self._model, self._batches, self._forward, self._sync = model, batches, forward, sync
+        self._names = {layer: name for name, layer in layers.items()}
+        self._sharded = is_sharded(model)
+        self._padding = padding(batches, sync) if self._sharded else 0
+        self._memory = 0 if self._sharded else memory
+        self._probes: dict[int, Tensor] = {}
+
+    def solve(self, work: Callable[[], T], undo: Callable[[], None]) -> T:
+        """Do `work`, which sweeps. If the model cannot be replayed, `undo` it and do it again the slow way.
+
+        That is so where modules talk through attributes, hooks or the random state, and not by their outputs.
+        """
+        if self._memory:
+            try:
+                result = work()
+                if all(everywhere(self._is_faithful, self._sync)):
+                    return result
+            except _Unfaithful:
+                pass
+            undo()
+            self._memory = 0
+        return work()
+
+    def sweep(self, see: Observer, collect: Callable[[], T]) -> Generator[list[T], None, None]:
+        """For each round, yield what every rank's `collect` made of what `see` saw. The caller then settles."""
+        tapes: dict[int, dict[int, _Entry]] = {number: {} for number in range(len(self._batches))}
+        self._free, self._probes, self._target = self._memory, {}, 0
+
+        def advance() -> tuple[bool, T]:
+            reached = False
+            for number, tape in list(tapes.items()):
+                if self._run(number, tape, see):
+                    reached = True
+                elif not self._sharded:
+                    self._free += sum(entry.size for entry in tapes.pop(number).values())
+            for _ in range(self._padding):
+                self._run(0, {}, lambda *_: None)
+            return reached, collect()
+
+        with self._standing_in():
+            while True:
+                try:
+                    reached, parts = zip(*everywhere(advance, self._sync), strict=True)
+                except Exception as error:
+                    if self._memory:
+                        raise _Unfaithful from error
+                    raise
+                if not any(reached):
+                    return
+                yield list(parts)
+                self._target += 1
+
+    def _is_faithful(self) -> bool:
+        """Whether a plain pass of the first batch gives each layer the input that it had in the last sweep."""
+        expected, self._probes, self._target, self._free = self._probes, {}, -1, 0
+        if self._batches:
+            with self._standing_in():
+                self._run(0, {}, lambda *_: None)
+        return all(call in self._probes and _close(self._probes[call], x) for call, x in expected.items())
+
+    def _run(self, number: int, tape: dict[int, _Entry], see: Observer) -> bool:
+        """Run one batch, and say whether it reached this round's layer."""
+        self._number, self._tape, self._see = number, tape, see
+        self._modules = self._calls = 0
+        self._frames: list[list[Any]] = [[False, None]]
+        with suppress(Stop), borrowed_rng("pass", number):
+            self._forward(cloned(self._batches[number]))
+        return self._calls > self._target
+
+    @contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in named_layers(self._model).values() if self._memory else self._names:
+                if isinstance(layer, torch.jit.ScriptModule):
+                    continue
+                own = vars(layer)
+                if "forward" in own:
+                    stack.callback(own.__setitem__, "forward", own["forward"])
+                else:
+                    stack.callback(own.pop, "forward", None)
+                own["forward"] = wraps(layer.forward)(partial(self._call, layer, layer.forward))
+            yield
+
+    def _call(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if in_backward():
+            return forward(*args, **kwargs)
+        position, frame = self._modules, self._frames[-1]
+        previous, frame[1] = frame[1], position
+        if (entry := self._tape.get(position)) is not None:
+            self._modules, self._calls = entry.modules, entry.calls
+            with unobserved(torch.device("cpu")):
+                return cloned(entry.output)
+        self._modules += 1
+        if layer in self._names:
+            self._arrive(layer, next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)))
+        self._frames.append([type(layer).forward is nn.Sequential.forward, None])
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._frames.pop()
+        if self._memory and self._target >= 0:
+            self._record(position, output, previous if frame[0] else None)
+        return output
+
+    def _arrive(self, layer: nn.Module, x: Tensor) -> None:
+        call, self._calls = self._calls, self._calls + 1
+        if self._target not in (call, -1):
+            return
+        with unobserved(x.device):
+            if self._number == 0 and self._memory:
+                spots = torch.arange(0, x.numel(), x.numel() // _PROBED_VALUES | 1, device=x.device)
+                self._probes[call] = x.take(spots)
+            if x.numel():
+                self._see(self._names[layer], self._number, x.detach())
+        if call == self._target and not self._sharded:
+            raise Stop
+
+    def _record(self, position: int, output: Any, spent: int | None) -> None:
+        """Keep `output` in place of all from inside its module. In a Sequential the one before is `spent` too."""
+        tensors, tape = tensors_in(output), self._tape
+        inside = [at for at in tape if at > position]
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        freed = sum(tape[at].size for at in (*inside, spent) if at in tape)
+        if not tensors or size > self._free + freed:
+            return
+        for at in inside:
+            del tape[at]
+        if spent in tape:
+            tape[spent] = tape[spent]._replace(output=None, size=0)
+        with unobserved(tensors[0].device):
+            tape[position] = _Entry(cloned(output), size, self._modules, self._calls)
+        self._free += freed - size
+
+
+def _close(actual: Tensor, expected: Tensor) -> bool:
+    if actual.shape != expected.shape or not actual.numel():
+        return actual.shape == expected.shape
+    tolerance = max(1e-4, 4 * torch.finfo(expected.dtype).eps)
+    actual, expected = actual.double(), expected.double()
+    return bool((actual - expected).abs().max() <= tolerance * expected.abs().max())
