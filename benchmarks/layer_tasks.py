@@ -101,7 +101,7 @@ def rotation():
     for name in ("svd", "svd_inference", "6d", "quaternion", "axis_angle", "euler"):
         tune(
             name,
-            partial(fit, partial(RotationRegressor, name), data, 1024, degrees),
+            partial(fit, partial(RotationRegressor, name), data, 512, degrees),
             [{"lr": 3e-3}, {"lr": 1e-2}],
             3,
         )

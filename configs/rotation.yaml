@@ -9,4 +9,4 @@ model:
 data:
   class_path: lightning_nnlab.data.point_clouds.PointCloudData
 trainer:
-  max_epochs: 4
+  max_epochs: 2

@@ -5,13 +5,16 @@ import json
 import math
 import shlex
 import shutil
-from collections.abc import Sequence
+from argparse import SUPPRESS
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import pytorch_lightning as pl
+import torch
 import yaml
 from filelock import FileLock, Timeout
 from jsonargparse import Namespace
@@ -26,6 +29,10 @@ from lightning_nnlab.functional._checks import check_int
 
 if TYPE_CHECKING:
     import optuna
+
+    from lightning_nnlab.experiments.search_space import Space
+
+_FIT_ONLY = ("ckpt_path", "weights_only")  # in the config.yaml that `nnlab fit` saves
 
 
 @dataclass
@@ -50,7 +57,7 @@ class Search:
     name: str = "search"
     seed: int = 0
 
-    def direction(self) -> str:
+    def direction(self) -> Literal["minimize", "maximize"]:
         lower = any(word in self.monitor.lower() for word in ("loss", "error", "degrees"))
         if self.mode == "auto" and lower == ("acc" in self.monitor.lower()):
             raise ValueError(
@@ -64,11 +71,17 @@ class _Reader(NnlabCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_class_arguments(Search, "search")
+        for name in _FIT_ONLY:
+            parser.add_argument(f"--{name}", type=Any, help=SUPPRESS)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: ArgsType) -> None:
         super().parse_arguments(parser, args)
+        if self.config.ckpt_path is not None:
+            raise ValueError("every trial starts from scratch: remove ckpt_path from the config")
         self.base = json.loads(parser.dump(self.config, format="json", skip_none=False))
         self.search = Search(**self.base.pop("search"))
+        for name in _FIT_ONLY:
+            self.base.pop(name, None)
 
     def _fill_in_from_data(self, config: Namespace) -> None:
         """Each trial does this, since the search may vary the data."""
@@ -129,74 +142,30 @@ def search(args: Sequence[str]) -> "optuna.Study":
     if find_spec("optuna") is None:
         raise ValueError('a search needs Optuna: pip install "lightning-nnlab[search]"')
     import optuna
-    from optuna.storages.journal import JournalFileBackend, JournalStorage
 
     from lightning_nnlab.experiments.search_space import Space
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     with _only_warnings():
-        defaults = {"devices": 1, "enable_progress_bar": False}
         reader = _Reader(
-            list(args), run=False, trainer_defaults=defaults, parser_kwargs={"prog": "nnlab search"}
+            list(args), run=False, trainer_defaults={"devices": 1}, parser_kwargs={"prog": "nnlab search"}
         )
         settings, base, space = reader.search, reader.base, Space(reader.search.space)
         trials = None if settings.trials is None else check_int("search.trials", settings.trials, 1)
         points = list(space.points(settings.sampler, trials, check_int("search.seed", settings.seed)))
         for point in space.probes():  # a misspelt field or value is found before any training
             reader.parser.parse_object(space.apply(point, base))
-        direction = settings.direction()
         if Path(settings.name).name != settings.name or settings.name in ("", ".."):
             raise ValueError(f"search.name must be a plain folder name, got {settings.name!r}")
         folder = Path(base["trainer"]["default_root_dir"] or ".", "lightning_logs", settings.name)
-        journal = folder / "study.log"
-        if not journal.exists() and any(folder.glob("trial_*")):
-            raise ValueError(f"{folder} holds trials but no study.log. Choose another search.name")
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(folder / "running.lock").acquire(blocking=False)
-        except Timeout:
-            raise ValueError(f"another search is running in {folder}. Choose another search.name") from None
-        with lock:
-            storage = JournalStorage(JournalFileBackend(str(journal)))
-            identity = {
-                **asdict(settings),
-                "space": list(settings.space.items()),
-                "trials": None,
-                "config": base,
-            }
-            study = _open_study(storage, direction, json.dumps(identity), folder)
-            done = {trial.user_attrs["index"] for trial in study.trials}
-            errors = []
-            for index, point in enumerate(points):
-                if index in done:
-                    continue
-                logger = _TrialLogger(folder, name="", version=f"trial_{index}", default_hp_metric=False)
-                shutil.rmtree(logger.log_dir, ignore_errors=True)  # what an interrupted attempt left
-                score, status, outcome = None, "diverged", "diverged"
-                try:
-                    score = _train(space.apply(point, base), logger, settings.monitor)
-                    status, outcome = "complete", f"{settings.monitor} = {score:.5g}"
-                except _Diverged:
-                    pass
-                except _Misconfigured:
-                    raise
-                except Exception as error:  # such as running out of memory, which other trials may not
-                    status, outcome = "failed", f"failed with {type(error).__name__}: {error}"
-                    errors.append(outcome)
-                gc.collect()  # a Trainer and its model refer to each other, and may hold a device's memory
-                logger.conclude(point, status, score)
-                if status != "failed":  # left out of the study, so that the next run tries it again
-                    state = (
-                        optuna.trial.TrialState.FAIL if score is None else optuna.trial.TrialState.COMPLETE
-                    )
-                    record = {
-                        "params": point,
-                        "distributions": space.distributions,
-                        "user_attrs": {"index": index},
-                    }
-                    study.add_trial(optuna.trial.create_trial(state=state, value=score, **record))
-                print(f"trial_{index}  {_describe(point)}  {outcome}", flush=True)
 
+        with _opened_study(folder, settings, base) as study:
+            done = {trial.user_attrs["index"] for trial in study.trials}
+            errors = [
+                error
+                for index, point in enumerate(points)
+                if index not in done and (error := _run_trial(study, space, index, point, reader, folder))
+            ]
             if all(trial.value is None for trial in study.trials):
                 raise ValueError(
                     f"no trial finished: {'the first ' + errors[0] if errors else 'all diverged'}"
@@ -213,26 +182,77 @@ def search(args: Sequence[str]) -> "optuna.Study":
     return study
 
 
-def _open_study(storage: Any, direction: str, identity: str, folder: Path) -> "optuna.Study":
-    """The folder's study. One that has results must have come from the same config and search."""
-    import optuna
+def _run_trial(
+    study: "optuna.Study", space: "Space", index: int, point: dict[str, Any], reader: _Reader, folder: Path
+) -> str | None:
+    """Train and record one point. A trial that raises stays out of the study, and its error is returned."""
+    from optuna.trial import TrialState, create_trial
 
-    study = optuna.create_study(
-        storage=storage, study_name="search", direction=direction, load_if_exists=True
-    )
-    if study.user_attrs.get("identity") == identity:
-        return study
-    if study.trials:
-        raise ValueError(
-            f"{folder} holds a search with another config or settings; only search.trials may change on "
-            "resuming. Choose another search.name"
+    logger = _TrialLogger(folder, name="", version=f"trial_{index}", default_hp_metric=False)
+    shutil.rmtree(logger.log_dir, ignore_errors=True)  # what an interrupted attempt left
+    score, status, outcome = None, "diverged", "diverged"
+    try:
+        score = _train(space.apply(point, reader.base), logger, reader.search.monitor)
+        status, outcome = "complete", f"{reader.search.monitor} = {score:.5g}"
+    except _Diverged:
+        pass
+    except _Misconfigured:
+        raise
+    except Exception as error:  # such as running out of memory, which other trials may not
+        status, outcome = "failed", f"failed with {type(error).__name__}: {error}"
+    if torch.cuda.is_initialized():
+        gc.collect()  # a Trainer and its model refer to each other, and would keep the GPU's memory
+    logger.conclude(point, status, score)
+    print(f"trial_{index}  {_describe(point)}  {outcome}", flush=True)
+    if status == "failed":
+        return outcome
+    # Added whole, so that an interruption never leaves a trial marked as running.
+    state = TrialState.FAIL if score is None else TrialState.COMPLETE
+    study.add_trial(
+        create_trial(
+            state=state,
+            value=score,
+            params=point,
+            distributions=space.distributions,
+            user_attrs={"index": index},
         )
-    for leftover in folder.glob("trial_*"):
-        shutil.rmtree(leftover)
-    optuna.delete_study(storage=storage, study_name="search")
-    study = optuna.create_study(storage=storage, study_name="search", direction=direction)
-    study.set_user_attr("identity", identity)
-    return study
+    )
+    return None
+
+
+@contextmanager
+def _opened_study(folder: Path, settings: Search, base: dict[str, Any]) -> Iterator["optuna.Study"]:
+    """The folder's study, for this process alone. One with results must come from the same config and search."""
+    import optuna
+    from optuna.storages.journal import JournalFileBackend, JournalStorage
+
+    direction, journal, lock = settings.direction(), folder / "study.log", FileLock(folder / "running.lock")
+    identity = json.dumps({**asdict(settings), "trials": None, "config": base})
+    if not journal.exists() and any(folder.glob("trial_*")):
+        raise ValueError(f"{folder} holds trials but no study.log. Choose another search.name")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = lock.acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"another search is running in {folder}. Choose another search.name") from None
+    with held:
+        place: dict[str, Any] = {
+            "storage": JournalStorage(JournalFileBackend(str(journal))),
+            "study_name": "search",
+        }
+        study = optuna.create_study(direction=direction, load_if_exists=True, **place)
+        if study.user_attrs.get("identity") != identity:
+            if study.trials:
+                raise ValueError(
+                    f"{folder} holds a search with another config or settings; only search.trials may "
+                    "change on resuming. Choose another search.name"
+                )
+            for leftover in folder.glob("trial_*"):
+                shutil.rmtree(leftover)
+            optuna.delete_study(**place)
+            study = optuna.create_study(direction=direction, **place)
+            study.set_user_attr("identity", identity)
+        yield study
 
 
 def _describe(point: dict[str, Any]) -> str:

@@ -129,5 +129,5 @@ class InitializedLinear(_Remembering, nn.Linear):  # type: ignore[misc]
     """
 
 
-class InitializedConv2d(_Remembering, nn.Conv2d):  # type: ignore[misc]
+class InitializedConv2d(_Remembering, nn.Conv2d):
     """`nn.Conv2d` with the `init` and `bias_std` of `InitializedLinear`."""

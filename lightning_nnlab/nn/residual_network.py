@@ -1,7 +1,7 @@
 """One residual network, with the way it controls its scale as an argument."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -68,7 +68,9 @@ class ResidualNetwork(nn.Module):
             raise ValueError(f"alpha is SkipInit's, and has no effect with scheme={scheme!r}")
         if dropout is None:
             dropout = 0.2 if scheme == "regularized_skipinit" else 0.0
-        self._activation = partial(activations.activation, activation, **(activation_options or {}))
+        self._activation: Callable[..., nn.Module] = partial(
+            activations.activation, activation, **(activation_options or {})
+        )
         with torch.device("cpu"):
             gain = measure_gain(self._activation(), centered=scheme == "rescale")
 

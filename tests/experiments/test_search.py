@@ -85,6 +85,8 @@ def test_a_grid_outlives_divergence_and_leaves_a_config_that_trains(capsys):
     assert "Best: trial_2" in capsys.readouterr().out
     best = build_cli(["fit", "--config", str(FOLDER / "best.yaml")], run=True)
     assert best.trainer.callback_metrics["val/loss"].item() == pytest.approx(0.04)
+    saved_by_fit = f"--config={best.trainer.log_dir}/config.yaml"
+    assert search([saved_by_fit, "--search.name=again", "--search.space={model.lr: [5e-1]}"]).best_value == 0
 
 
 def test_infinite_weights_cannot_win_on_a_finite_accuracy():
