@@ -1,0 +1,92 @@
+"""The two moments of a step that `SignalMonitor` needs, and that no single callback hook gives."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+from pytorch_lightning import Trainer
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_nnlab._trainer import optimizers
+from lightning_nnlab.functional.gradient_norms import Share, gradient_shares, squares_by_layer
+
+
+class AroundTrainingStep:
+    """Runs `training_step` inside a context until closed, and so leaves out other callbacks' forward passes."""
+
+    def __init__(self, trainer: Trainer, context: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._strategy: Any = trainer.strategy
+        self._context: Callable[[], AbstractContextManager[Any]] | None = context
+        self._patch, self._step = vars(self._strategy).get("training_step"), self._strategy.training_step
+        vars(self._strategy)["training_step"] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        context = self._context
+        self.close()  # an optimiser that evaluates its closure again is at other weights
+        if context is None:
+            return self._step(*args, **kwargs)
+        with context():
+            return self._step(*args, **kwargs)
+
+    def close(self) -> None:
+        """Several of these may be stacked, and close in any order."""
+        self._context = None
+        attributes = vars(self._strategy)
+        while isinstance(top := attributes.get("training_step"), AroundTrainingStep) and not top._context:
+            del attributes["training_step"]
+            if top._patch is not None:
+                attributes["training_step"] = top._patch
+
+
+class StepGradient:
+    """The gradient that the next optimiser step is given: accumulated, synchronised, unscaled and unclipped.
+
+    It is read after each backward pass, the last moment before a module's own clipping, and is kept once an
+    optimiser steps on it.
+    """
+
+    def __init__(self, trainer: Trainer, layers: Mapping[str, nn.Module], selected: Collection[str]) -> None:
+        self._trainer, self._layers, self._selected = trainer, layers, selected
+        self._read: list[Share] | None = None
+        self._kept: dict[int, list[Share]] = {}
+        self.is_scaled = False
+        """Whether a `GradScaler` magnified it, which makes an overflow routine."""
+        self._hooks = [
+            # A module that steps the bare optimiser bypasses Lightning's hook.
+            optimizer.register_step_post_hook(lambda stepped, *_: self.keep(stepped))
+            for optimizer in trainer.optimizers
+            if hasattr(optimizer, "_optimizer_step_post_hooks")
+        ]
+
+    @property
+    def stepped(self) -> bool:
+        return bool(self._kept)
+
+    def read(self) -> None:
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        scale = 1.0 if scaler is None else scaler.get_scale()
+        self.is_scaled = scale > 1
+        factor = 1 / scale**2 if scale else math.nan  # a scaler that never recovers ends at 0
+        self._read = [share._replace(square=share.square * factor) for share in self._shares()]
+
+    def keep(self, optimizer: Optimizer) -> None:
+        if id(optimizer) not in self._kept:
+            self._kept[id(optimizer)] = []
+            held = {id(parameter) for parameter in optimizers.parameters(optimizer)}
+            held -= {share.holder for kept in self._kept.values() for share in kept}  # count each once
+            shares = self._shares() if self._read is None else self._read
+            self._kept[id(optimizer)] = [share for share in shares if share.holder in held]
+
+    def squares(self) -> dict[str, float]:
+        """This rank's part of each layer's squared norm."""
+        return squares_by_layer(share for kept in self._kept.values() for share in kept)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _shares(self) -> list[Share]:
+        shares = gradient_shares(self._layers, cast(nn.Module, self._trainer.model))
+        return [share for share in shares if share.layer in self._selected]

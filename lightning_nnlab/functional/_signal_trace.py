@@ -1,0 +1,337 @@
+"""Following a forward pass function by function: module hooks miss functional activations and every sum."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+
+from lightning_nnlab.functional import _signal_ops as ops
+from lightning_nnlab.functional._capture import in_backward, unobserved
+from lightning_nnlab.functional._elementwise import in_transform
+from lightning_nnlab.functional._lineage import Lineage, Node, Source, carriers
+from lightning_nnlab.functional._modules import whole
+from lightning_nnlab.functional._signal_readings import (
+    Reading,
+    finished,
+    pool,
+    read_input,
+    read_output,
+    read_path,
+    reduce,
+)
+
+_FUSED = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+_MOST_HELD = 1 << 22  # values in subsamples that wait to be reduced
+_Finish = Callable[[Tensor], None]
+
+
+@cache
+def _op(name: str) -> str:
+    """`relu_` and `__radd__` as `relu` and `add`."""
+    name = name.strip("_")
+    return name[1:] if name in ("iadd", "radd", "imul", "rmul", "rmatmul") else name
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    """The ordinary tensors among arguments or results, and in lists of them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.layout == torch.strided and not value.is_nested:
+                found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors(value)
+    return found
+
+
+class SignalTrace(TorchFunctionMode):
+    """Takes readings at each weight layer, activation and residual sum that runs inside `running()`.
+
+    Args:
+        layers: All of the model's layers, by the names that the readings are to have.
+        selected: The names of the layers to read in.
+        on_error: Gets the first exception of the trace itself, which then stops. Without it, that is raised.
+        keep_fused: Stay out of torch's transformer layers wherever they would take their inference kernel.
+            Being watched turns it off, and so changes their results.
+    """
+
+    def __init__(
+        self,
+        layers: Mapping[str, nn.Module],
+        selected: Collection[str],
+        on_error: Callable[[Exception], None] | None = None,
+        keep_fused: bool = False,
+    ) -> None:
+        super().__init__()
+        self._names = {
+            layer: name
+            for name, layer in layers.items()
+            if "parametrizations" not in name.split(".") and not isinstance(layer, torch.jit.ScriptModule)
+        }
+        self._selected, self._on_error, self._keep_fused = selected, on_error, keep_fused
+        self._lineage = Lineage(x for layer in layers.values() for x in layer._buffers.values())
+        self._hooks: dict[nn.Module, list[Any]] = {}
+        self._stack: list[tuple[str, _Finish | None]] = [("", None)]
+        self._fused: nn.Module | None = None
+        self._broken = False
+        self._depth = 0
+        self._feeding = 0  # the nodes, as bits, that some weight layer's input descends from
+        self._readings: list[tuple[Reading, int | None]] = []
+        self._without_units: list[tuple[str, int]] = []
+        self._unseen: dict[str, None] = {}
+        self._waiting: list[Reading] = []
+        self._held = 0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            self._hook(self._names)
+            _push_mode(self)
+            yield
+        finally:
+            self._withdraw()
+            self._unhook(self._names)
+
+    def readings(self) -> list[Reading]:
+        """One for each point, in the order of the forward pass."""
+        self._reduce()
+        kept = (
+            reading
+            for reading, hidden_if in self._readings
+            if hidden_if is None or self._feeding >> hidden_if & 1
+        )
+        with np.errstate(all="ignore"):
+            return [] if self._broken else pool(map(finished, kept), same_batch=True)
+
+    def unseen(self) -> list[str]:
+        """Layers that ran fused, and hidden activations whose units could not be told from positions."""
+        return [*self._unseen, *dict.fromkeys(x for x, n in self._without_units if self._feeding >> n & 1)]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._broken or self._stack[-1][1] is not None or in_backward() or in_transform():
+            return func(*args, **kwargs)
+        op, finish = _op(getattr(func, "__name__", "")), None
+        if op == "add" or op in ops.ACTIVATIONS:  # these may be about to overwrite what we need
+            finish = self._safely(self._before, op, args, kwargs)
+        result = func(*args, **kwargs)
+        if outputs := _tensors([args[0] if op == "setitem" else result]):
+            if finish is None:
+                self._safely(self._after, op, args, kwargs, outputs)
+            else:
+                self._safely(finish, outputs[0])
+        return result
+
+    def _safely(self, work: Callable[..., Any], *args: Any) -> Any:
+        try:
+            with torch._C.DisableTorchFunction():  # or a second trace would follow this one's arithmetic
+                return None if self._broken else work(*args)
+        except Exception as error:
+            self._broken = True
+            if self._on_error is None:
+                raise
+            self._on_error(error)
+            return None
+
+    def _before(self, op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> _Finish | None:
+        inputs = _tensors((*args, *kwargs.values()))
+        if not inputs or not inputs[0].is_floating_point():
+            return None
+        if op == "add":
+            return self._sum(inputs, kwargs.get("alpha", 1)) if len(inputs) > 1 else None
+        curve = ops.curve(op, args, kwargs)
+        if curve is None or (op == "sin" and self._lineage.of(inputs[0]).source is None):
+            return None
+        return self._activation("relu" if op.startswith("clamp") else op, curve, inputs[0])
+
+    def _after(self, op: str, args: Sequence[Any], kwargs: dict[str, Any], outputs: list[Tensor]) -> None:
+        inputs = _tensors((*args, *kwargs.values()))
+        is_blank = op.startswith("new_") or op.endswith("_like")
+        if op in ops.FIRST_ONLY and args:
+            inputs = inputs[:1]
+        elif op in ops.WEIGHTED and not ops.is_product(op):
+            inputs = [x for x in inputs if type(x) is not nn.Parameter] or inputs[:1]
+        parents = [] if is_blank else [self._lineage.of(x) for x in inputs]
+        if op in ops.WEIGHTED and parents and self._weights(op, inputs, parents, outputs):
+            return
+        for output in outputs:
+            node = self._lineage.derive(op, output, parents)
+            if op in ops.CHANNEL_NORMS:
+                node.set_units(output, 1, Source(self._stack[-1][0]))
+            elif op in ops.FEATURE_NORMS and node.axis is None:
+                node.set_units(output, output.ndim - 1, Source(self._stack[-1][0]))
+            elif op == "mul" and len(parents) == 2 and node.gate is not None:
+                self._self_gated(node, parents, output)
+
+    def _weights(self, op: str, inputs: list[Tensor], parents: list[Node], outputs: list[Tensor]) -> bool:
+        weight = None
+        if ops.is_product(op):
+            factors = list(zip(inputs, parents, strict=True))[-2:]
+            constants = [x for x, node in factors if not node.is_data and not node.weights]
+            if len(constants) != 1 or len(factors) != 2:
+                return False
+            weight = constants[0]
+        self._depth += 1
+        for parent in parents:
+            self._feeding |= parent.ancestors
+        source = Source(self._stack[-1][0])
+        nodes = [self._lineage.weighted(x, parents, ops.is_projection(op)) for x in outputs]
+        for output, node in zip(outputs, nodes, strict=True):
+            node.set_units(output, ops.unit_axis(op, output, weight) if output.ndim else None, source)
+        axis = nodes[0].axis
+        if axis is not None and (
+            reading := self._open("layer", ops.label(op), carriers(parents)[0], outputs[0])
+        ):
+            self._read(read_output, reading, tensor=outputs[0], axis=axis)
+            self._readings.append((reading, None))
+        return True
+
+    def _activation(self, op: str, curve: ops.Curve, x: Tensor) -> _Finish:
+        parent, module = self._lineage.of(x), self._stack[-1][0]
+        axis = 1 if parent.axis is None and x.ndim == 2 else parent.axis
+        reading = self._open("activation", op, parent, x)
+        if reading and axis is not None:
+            reading.curve = curve
+            if not curve.is_relu:
+                self._read(read_input, reading, tensor=x, axis=axis)
+
+        def finish(y: Tensor) -> None:
+            node = self._lineage.activated(y, parent)
+            if reading and axis is None:
+                self._without_units.append((f"{module}:{op}", node.number))
+            elif reading and axis is not None:
+                self._read(read_output, reading, tensor=y, axis=axis)
+                # What feeds no weights may be a probability, which should saturate, or a hinge loss.
+                in_model = len(self._stack) > 1 and parent.axis is not None
+                counts_anyway = in_model and curve.low == -ops.INF and not parent.is_difference
+                self._readings.append((reading, None if counts_anyway else node.number))
+                if curve.gate_off > -ops.INF:
+                    node.gate = reading, axis, len(self._readings) - 1
+
+        return finish
+
+    def _self_gated(self, node: Node, parents: list[Node], y: Tensor) -> None:
+        """x·sigmoid(βx) and the tanh form of GELU are rectifiers, and their gate is meant to saturate."""
+        if any(x.base != node.base for x in parents) or all(x.gate is not None for x in parents):
+            return
+        reading, axis, position = node.gate
+        reading.curve, node.gate, node.base = ops.Curve(off=reading.curve.gate_off), None, node.number
+        node.is_fresh = True
+        self._read(read_output, reading, tensor=y, axis=axis)
+        self._readings[position] = reading, None
+
+    def _sum(self, terms: list[Tensor], alpha: float) -> _Finish | None:
+        nodes = [self._lineage.of(x) for x in terms[:2]]
+        if (position := self._lineage.skip_of(*nodes)) is None:
+            return None
+        skip, branch = nodes[position], nodes[1 - position]
+        axis = skip.axis if branch.axis is None else branch.axis
+        reading = None if axis is None else self._open("residual", "add", branch, terms[0])
+        if reading:
+            for path, index in (("skip", position), ("branch", 1 - position)):
+                self._read(read_path, reading, path, alpha if index else 1, tensor=terms[index], axis=axis)
+
+        def finish(y: Tensor) -> None:
+            self._lineage.summed(y, skip, branch)
+            if reading:
+                self._read(read_output, reading, tensor=y, axis=axis)
+                self._readings.append((reading, None))
+
+        return finish
+
+    def _open(self, kind: str, op: str, parent: Node, x: Tensor) -> Reading | None:
+        """A new reading, if this point is selected. Selecting a layer selects the activation that it feeds."""
+        module, source = self._stack[-1][0], parent.source or Source("")
+        is_fed = kind == "activation" and parent.source is not None and source.name in self._selected
+        if (
+            not (module in self._selected or is_fed)
+            or not x.numel()
+            or not x.is_floating_point()
+            or x.is_meta
+        ):
+            return None
+        use = source.uses[module, op] = source.uses.get((module, op), 0) + 1
+        return Reading(kind, module, op, source.name, use, self._depth)
+
+    def _read(self, reader: Any, reading: Reading, *args: Any, tensor: Tensor, axis: int | None) -> None:
+        # Autocast and autograd do no harm to a copy of a detached tensor, and hiding from them takes time.
+        with unobserved(tensor.device) if torch._C._len_torch_dispatch_stack() else nullcontext():
+            reader(reading, *args, whole(tensor), axis)
+        if reader is read_output:
+            self._waiting.append(reading)
+            self._held += sum(sample.numel() for sample in reading.held.values())
+            if self._held > _MOST_HELD:
+                with unobserved(tensor.device):
+                    self._reduce()
+
+    def _reduce(self) -> None:
+        for reading in self._waiting:
+            reduce(reading)
+        self._waiting, self._held = [], 0
+
+    def _enter(self, layer: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if in_backward():
+            return
+        self._resume()
+        name = self._names[layer]
+        if self._keep_fused and _may_fuse(layer):
+            if name in self._selected:
+                self._unseen[name] = None
+            self._fused = layer
+            self._withdraw()
+            self._unhook(layer.modules())
+            return
+        self._stack.append((name, None))
+        if ops.is_own_activation(layer) and not in_transform():
+            for x in _tensors((*args, *kwargs.values()))[:1]:
+                self._stack[-1] = name, self._safely(self._activation, "activation", ops.Curve(), x)
+
+    def _leave(self, layer: nn.Module, args: Sequence[Any], output: Any) -> None:
+        if in_backward():
+            return
+        self._resume()
+        if len(self._stack) > 1 and self._stack[-1][0] == self._names[layer]:
+            if (finish := self._stack[-1][1]) is not None and isinstance(output, Tensor):
+                self._safely(finish, output)
+            self._stack.pop()
+
+    def _resume(self) -> None:
+        """A fused layer has no hook to say that it has returned, so the next hook of any other does."""
+        if self._fused is not None:
+            self._hook([layer for layer in self._fused.modules() if layer in self._names])
+            self._fused = None
+            _push_mode(self)
+
+    def _withdraw(self) -> None:
+        """Leave the stack of modes, from wherever in it."""
+        modes = _get_current_function_mode_stack()
+        for _ in modes:
+            _pop_mode()
+        for mode in modes:
+            if mode is not self:
+                _push_mode(mode)
+
+    def _hook(self, layers: Any) -> None:
+        for layer in layers:
+            self._hooks[layer] = [
+                layer.register_forward_pre_hook(self._enter, with_kwargs=True),
+                layer.register_forward_hook(self._leave, always_call=True),
+            ]
+
+    def _unhook(self, layers: Any) -> None:
+        for layer in layers:
+            for handle in self._hooks.pop(layer, ()):
+                handle.remove()
+
+
+def _may_fuse(layer: nn.Module) -> bool:
+    if not isinstance(layer, _FUSED) or layer.training:
+        return False
+    if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in layer.parameters()):
+        return False
+    return any(getattr(part, "batch_first", False) for part in layer.modules())
