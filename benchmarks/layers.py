@@ -17,7 +17,7 @@ from benchmarks._timing import interleave, ratio
 from lightning_nnlab.nn import Rational, Snake
 
 LARGE = (16, 128, 2048)
-SMALL = [(32, 64, 32), (64, 64), (8, 16)]
+SMALL = [(40, 64, 32), (32, 64, 32), (256, 64), (8, 16)]
 
 
 class PlainSnake(nn.Module):

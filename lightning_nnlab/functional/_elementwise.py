@@ -11,7 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 # Elements per block on the CPU. A few float32 blocks stay in cache, so a chain of in-place operations
 # reads main memory once, and allocates nothing of the input's size but its result.
-BLOCK = 1 << 17
+BLOCK = 1 << 18
 
 
 def working_dtype(x: Tensor) -> torch.dtype:

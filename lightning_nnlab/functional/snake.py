@@ -15,7 +15,7 @@ from lightning_nnlab.functional._elementwise import (
     working_dtype,
 )
 
-_SMALL = 1 << 13  # elements
+_SMALL = 1 << 16  # elements
 
 # Chebyshev fits in r² of sin(πr)/r and cos(πr) for |r| ≤ ½, lowest power first; the error is under 5e-8.
 _SINE = (3.14159264, -5.167710077, 2.550077387, -0.5982904113, 0.07765591225)
@@ -51,7 +51,7 @@ def _is_small(x: Tensor, a: Tensor) -> bool:
         and x.is_cpu
         and x.dtype is a.dtype
         and x.itemsize >= 4
-        and a.data.min().item() > 0.01
+        and a.data.abs().min().item() > 0.01
     )
 
 
@@ -77,7 +77,7 @@ def _waves(x: Tensor, a: Tensor, with_cosine: bool) -> list[Tensor]:
     torch's float32 sine can cost the CPU as much as fifteen multiplications. Snake's period is π, so one
     rounding reduces the angle for both waves, and two short polynomials finish in about half that time.
     """
-    if not (x.is_cpu and a.dtype == torch.float32 and x.numel() > 4 * _SMALL):
+    if not (x.is_cpu and a.dtype == torch.float32 and x.numel() > _SMALL):
         angle = x * a
         return [angle.sin(), angle.cos_()] if with_cosine else [angle.sin_()]
     turns = x * (a / math.pi)

@@ -49,11 +49,11 @@ def test_any_rank_and_channel_dimension(shape, data, size, sign):
 @pytest.mark.parametrize(
     ("make", "dim"),
     [
-        (lambda: torch.randn(3, 5, 11_000), 1),
-        (lambda: torch.randn(1, 2, 140_000), 1),
-        (lambda: torch.randn(700, 200), -1),
-        (lambda: torch.randn(2, 7, 100, 100).contiguous(memory_format=torch.channels_last), 1),
-        (lambda: torch.randn(600, 600).T[::2], 0),
+        (lambda: torch.randn(3, 5, 22_000), 1),
+        (lambda: torch.randn(1, 2, 270_000), 1),
+        (lambda: torch.randn(1400, 200), -1),
+        (lambda: torch.randn(2, 7, 150, 150).contiguous(memory_format=torch.channels_last), 1),
+        (lambda: torch.randn(800, 800).T[::2], 0),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -68,11 +68,11 @@ def test_large_inputs_in_any_layout(make, dim, dtype):
 
 
 def test_large_inputs_are_the_only_thing_saved():
-    assert saved_inputs(Snake(4), torch.randn(4, 4, 4096, requires_grad=True)) < 1.01
+    assert saved_inputs(Snake(4), torch.randn(8, 4, 4096, requires_grad=True)) < 1.01
 
 
 @pytest.mark.parametrize("a", [0.0, 1e-38, -1e-20, -1e-9, 1e-6, 1e-3, 0.011, 0.03])
-@pytest.mark.parametrize("copies", [1, 40_000])
+@pytest.mark.parametrize("copies", [1, 70_000])
 def test_value_and_two_derivatives_near_zero_frequency(a, copies):
     with mpmath.workdps(60):
         curve = [
@@ -110,7 +110,7 @@ def test_scalars_extremes_and_a_fixed_frequency():
     fixed = Snake(2, learnable=False)
     assert not list(fixed.parameters())
     fixed.load_state_dict(Snake(2, 3.0).state_dict())
-    x = torch.randn(9000, 2, requires_grad=True)
+    x = torch.randn(40_000, 2, requires_grad=True)
     assert_close(grad(fixed(x).sum(), x)[0], 1 + torch.sin(6 * x))
 
 

@@ -39,7 +39,7 @@ def test_all_seven_coefficients_learn_from_the_first_step():
 @pytest.mark.parametrize("path", ["small", "blocks", "twice", "formula"])
 def test_every_path_matches_float64(degrees, path):
     torch.manual_seed(0)
-    x = 2 * torch.randn(300, 500).T if path == "blocks" else 2 * torch.randn(50)
+    x = 2 * torch.randn(600, 500).T if path == "blocks" else 2 * torch.randn(50)
     a, b = torch.randn(degrees[0] + 1), 1 + torch.rand(degrees[1] + 1)
     b[1::2] *= 0.3
     inputs, weights = [t.requires_grad_() for t in (x, a, b)], torch.randn(x.shape)
