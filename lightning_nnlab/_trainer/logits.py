@@ -7,10 +7,11 @@ Outputs are read by standing in for a layer's `forward` during the step. Compile
 it was traced, but it does notice this, and traces it once.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -37,8 +38,11 @@ class Site(NamedTuple):
 
 
 class _StandIn:
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self.__wrapped__ = forward
+    __wrapped__: Callable[..., Any]
+    replaced: bool
+    """Whether the layer had a `forward` of its own, and not just its class's."""
+
+    def __init__(self) -> None:
         self.readers: list[Any] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -52,20 +56,24 @@ class _StandIn:
         return partial, (self.__wrapped__,)
 
 
+# By the layer's id, for as long as a reader is kept: compiled code is traced again if the object changes.
+_STAND_INS: "WeakValueDictionary[int, _StandIn]" = WeakValueDictionary()
+
+
 @contextmanager
-def _reading(layer: nn.Module, reader: Any) -> Iterator[None]:
+def _reading(layer: nn.Module, reader: Any) -> Iterator[_StandIn]:
     """Show `reader` the layer's outputs. Readers share one stand-in, so they may leave in any order."""
-    own = vars(layer)
-    if not isinstance(stand_in := own.get("forward"), _StandIn):
-        stand_in = _StandIn(layer.forward)
-        vars(stand_in)["replaced"], own["forward"] = "forward" in own, stand_in
+    own, stand_in = vars(layer), _STAND_INS.setdefault(id(layer), _StandIn())
+    if not stand_in.readers:
+        stand_in.__wrapped__, stand_in.replaced = layer.forward, "forward" in own
+        own["forward"] = stand_in
     stand_in.readers.append(reader)
     try:
-        yield
+        yield stand_in
     finally:
         stand_in.readers.remove(reader)
         if not stand_in.readers and own.get("forward") is stand_in:
-            if vars(stand_in)["replaced"]:
+            if stand_in.replaced:
                 own["forward"] = stand_in.__wrapped__
             else:
                 del own["forward"]
@@ -88,13 +96,14 @@ class Reader:
     """Keeps the output at one site. Compiled code traces `read`, so it must stay this plain."""
 
     def __init__(self, site: Site) -> None:
-        self.path, self.call, self.tail = tuple(site.path), site.call, site.tail
+        self.site, self.path, self.call = site, tuple(site.path), site.call
         self.calls = 0
         self.output: Tensor | None = None
 
-    def attach(self, layer: nn.Module, stack: ExitStack) -> "Reader":
-        stack.enter_context(_reading(layer, self))
-        return self
+    def attach(self, layer: nn.Module, stack: ExitStack) -> None:
+        """For one step. Use the same reader for the next."""
+        self.calls, self.output = 0, None
+        self._stand_in = stack.enter_context(_reading(layer, self))
 
     def read(self, output: Any) -> None:
         if self.calls == self.call:
@@ -106,10 +115,7 @@ class Reader:
 
     def logits(self, count: int) -> Tensor | None:
         """The logits of this step's `count` samples, or `None` if the step did not produce them."""
-        output = self.output
-        if output is not None and hasattr(output, "full_tensor"):
-            output = output.full_tensor()
-        return _rows(output, count, self.tail)
+        return _rows(self.output, count, self.site.tail)
 
 
 class Pull(NamedTuple):
@@ -172,7 +178,7 @@ class Probe:
     def __init__(
         self, layers: Mapping[str, nn.Module], labels: Tensor, stack: ExitStack, site: Site | None = None
     ) -> None:
-        self._labels, self._stack, self._site = labels, stack, site
+        self._labels, self._stack, self.site = labels, stack, site
         self._candidates: list[_Candidate] = []
         self._latest: tuple[Tensor, list[_Candidate]] | None = None
         stack.enter_context(eager())
@@ -183,18 +189,14 @@ class Probe:
         count = len(self._labels)
         if _rows(value, count, False) is None or value.grad_fn is None:
             return
-        if self._site is not None and (path, call) != (tuple(self._site.path), self._site.call):
+        if self.site is not None and (path, call) != (tuple(self.site.path), self.site.call):
             return
         if self._latest is not None and self._latest[0] is value:  # handed on by an enclosing layer
             for candidate in self._latest[1] if name else ():
                 candidate.site = Site(name, path, call, candidate.site.tail)
             return
         ends = (
-            [self._site.tail]
-            if self._site
-            else [True, False]
-            if value.ndim and len(value) > count
-            else [False]
+            [self.site.tail] if self.site else [True, False] if value.ndim and len(value) > count else [False]
         )
         with unobserved(value.device):
             new = [_Candidate(Site(name, path, call, end), _rows(value, count, end).clone()) for end in ends]  # type: ignore[union-attr]
@@ -208,15 +210,18 @@ class Probe:
         found = [x for x in self._candidates if x.gradient is not None]
         return _pull(found[0].rows, found[0].gradient, self._labels) if found else None  # type: ignore[arg-type]
 
-    def search(self) -> tuple[Site, Tensor, Pull] | bool:
-        """The site, this step's logits and their pull. Failing that, whether the step trained anything at all."""
+    def search(self, taken: Collection[Site] = ()) -> tuple[Site, Tensor, Pull] | bool:
+        """The site, this step's logits and their pull. Failing that, whether the step trained something else.
+
+        `taken` holds the sites of other loaders, whose batches may happen to have the same labels.
+        """
         tried = [x for x in self._candidates if x.gradient is not None and x.rows.isfinite().all()]
         pulls = {x: _pull(x.rows, x.gradient, self._labels) for x in tried}  # type: ignore[arg-type]
         verdicts = [pull.is_of_logits() for pull in pulls.values()]
-        passed = [x for x, verdict in zip(tried, verdicts, strict=True) if verdict]
+        passed = [x for x, verdict in zip(tried, verdicts, strict=True) if verdict and x.site not in taken]
         passed = [x for at, x in enumerate(passed) if not any(_squashes(x.rows, y.rows) for y in passed[:at])]
         if not passed:
-            return False in verdicts or not self._candidates
+            return False in verdicts
         # The last has any temperature applied, and follows any auxiliary head. Later calls of it may not recur.
         last = passed[-1].site
         first = next(x for x in passed if x.site._replace(call=last.call) == last)

@@ -26,7 +26,7 @@ def search(
     def logits(x: Tensor) -> Tensor:
         output = module(x)
         path = batches.find(output, "logits") or next(batches.fields(output))[0]
-        return batches.get(output, path)  # type: ignore[no-any-return]
+        return batches.get(output, path)
 
     with eager(), borrowed_rng(), trainer.precision_plugin.forward_context(), evaluating(module):
         return critical_sample_ratio(logits, inputs, radius) * len(inputs), len(inputs)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _SHOWN, _COLUMNS = 24, 8
 _SIDE, _GAP, _LINE = 96, 10, 16
+_WHITEN = bytes(min(255, level + 8) for level in range(256))  # from the charts' palette to greys
 
 
 def score_panels(table: LabelIssues) -> list[charts.Panel]:
@@ -44,6 +45,7 @@ def suspects(table: LabelIssues, data: dict[int, Any], holders: Sequence[Any]) -
             pictures.append(picture)
     if not pictures:
         return None
+    class_names = {home: _class_names([*datasets.nested(x), *holders]) for home, x in data.items()}
     width, height = _SIDE + _GAP, _SIDE + 3 * _LINE + _GAP
     size = min(count, _COLUMNS) * width + _GAP, math.ceil(count / _COLUMNS) * height + _GAP
     grey = all(picture.mode == "L" for picture in pictures)
@@ -56,19 +58,16 @@ def suspects(table: LabelIssues, data: dict[int, Any], holders: Sequence[Any]) -
             picture.resize(shape, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BOX),
             (left, top),
         )
-        names = _class_names([*datasets.nested(data[homes[at]]), *holders])
+        names = class_names[homes[at]]
         given, suggested = (_name(names, int(column[at])) for column in (table.given, table.suggested))
         number = f"#{int(table.index[at])}" + ("" if table.flagged[at] else " unflagged")
         for line, words in enumerate([number, f"given {given}", f"likely {suggested}"]):
             stamp = charts._stamp(words)
-            stamp = Image.frombytes("L", stamp.size, stamp.tobytes()).point(_WHITEN)
+            stamp = Image.frombytes("L", stamp.size, stamp.tobytes().translate(_WHITEN))
             sheet.paste(
                 stamp.crop((0, 0, min(stamp.width, width - 3), _LINE)), (left, top + _SIDE + line * _LINE)
             )
     return sheet
-
-
-_WHITEN = [min(255, level + 8) for level in range(256)]
 
 
 def _class_names(holders: Sequence[Any]) -> Sequence[Any]:

@@ -1,11 +1,11 @@
 """The table of label issues: which rows it has, and writing it out."""
 
-import csv
 import os
 import uuid
 import zlib
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -72,17 +72,16 @@ def digest(rosters: Sequence[Roster]) -> tuple[int, ...]:
 
 def listed(tracker: SampleTracker, rosters: Sequence[Roster]) -> Tensor:
     """The ids of the samples to report on. Without rosters, all that have been seen."""
-    return (
-        rosters[0].keys
-        if len(rosters) == 1
-        else torch.cat([x.keys for x in rosters])
-        if rosters
-        else tracker.ids
-    )
+    return _joined([x.keys for x in rosters]) if rosters else tracker.ids
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def ranking(tracker: SampleTracker, keys: Tensor) -> Tensor:
-    return tracker.scores(keys).score.nan_to_num_(-torch.inf).argsort(descending=True, stable=True)
+    """The order from most suspect to least. Samples with no score come last."""
+    return torch.from_numpy(tracker.column("score", keys).neg_().numpy().argsort(kind="stable"))
 
 
 def files(rosters: Sequence[Roster], loaders: Sequence[Any]) -> list[str] | None:
@@ -113,9 +112,7 @@ def issues(
     index = keys = listed(tracker, rosters)
     order = ranking(tracker, keys)
     if rosters:
-        index = torch.cat(
-            [torch.arange(len(x.keys)) if x.positions is None else x.positions for x in rosters]
-        )
+        index = _joined([torch.arange(len(x.keys)) if x.positions is None else x.positions for x in rosters])
     loader = None
     if len(rosters) > 1:
         loader = torch.cat([torch.full_like(x.keys, x.loader) for x in rosters])[order]
@@ -140,10 +137,11 @@ def write_csv(table: LabelIssues, path: str) -> None:
     system.makedirs(target.rpartition("/")[0], exist_ok=True)
     try:
         with system.open(draft, "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(name for name, column in table._asdict().items() if column is not None)
+            file.write(
+                ",".join(name for name, column in table._asdict().items() if column is not None) + "\n"
+            )
             for start in range(0, len(table.index), _ROWS_AT_ONCE):
-                writer.writerows(zip(*_cells(table, slice(start, start + _ROWS_AT_ONCE)), strict=True))
+                file.write(_lines(table, slice(start, start + _ROWS_AT_ONCE)))
         system.mv(draft, target)
     finally:
         remove(system.unstrip_protocol(draft))
@@ -155,13 +153,15 @@ def remove(path: str) -> None:
         system.rm_file(target)
 
 
-def _cells(table: LabelIssues, at: slice) -> Iterator[list[Any]]:
-    yield from (column[at].tolist() for column in table[:3])
-    yield [f"{score:.6g}" for score in table.score[at].tolist()]
-    yield table.flagged[at].byte().tolist()
+def _lines(table: LabelIssues, at: slice) -> str:
+    """One formatting call for all the rows: the csv module would cost a short fit a percent of its time."""
+    columns = [column[at].tolist() for column in table[:5]]
     # A spreadsheet would run text that starts like a formula. With ./ in front, a path is still the same path.
     for texts, guard in ((table.path, "./"), (table.id, "'")):
         if texts is not None:
-            yield [guard + text if text.startswith(_FORMULA) else text for text in texts[at]]
+            guarded = (guard + text if text.startswith(_FORMULA) else text for text in texts[at])
+            columns.append(['"' + text.replace('"', '""') + '"' for text in guarded])
     if table.loader is not None:
-        yield table.loader[at].tolist()
+        columns.append(table.loader[at].tolist())
+    line = "%d,%d,%d,%.6g,%d" + ",%s" * (len(columns) - 5) + "\n"
+    return line * len(columns[0]) % tuple(chain.from_iterable(zip(*columns, strict=True)))

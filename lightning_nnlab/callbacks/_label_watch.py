@@ -15,7 +15,11 @@ from lightning_nnlab.functional.sample_tracker import SampleTracker
 
 _FIRST_CHECKS = 8
 _STEPS_PER_CHECK = 64
-_SEARCHES = 3
+_MISSES = 3
+_REFUTED, _MOST_DOUBT = (
+    10,
+    30,
+)  # searching ends after 3 steps that train something else, or 30 that train nothing
 
 NO_LOGITS = (
     "no layer's output is trained towards the batch's labels. Wrong labels cannot be found under mixup, CutMix or "
@@ -83,7 +87,9 @@ class LabelWatch:
         for place in [place for place, site in sites.items() if site[0] not in self._layers]:
             del sites[place]
         self._paths: dict[int, batches.Path | str] = {}
-        self._failures: Counter[str] = Counter()
+        self._doubts: Counter[str] = Counter()
+        self._misses: Counter[str] = Counter()
+        self._readers: dict[str, logits.Reader] = {}
         self._parts: list[_Part] = []
         self._pulls: list[tuple[logits.Pull, Tensor]] = []
         self._names: dict[int, str] = {}
@@ -97,11 +103,15 @@ class LabelWatch:
         for part in current:
             # When a loader runs out before the others, the step calls the model in another order.
             place = f"{part.loader} of {[x.loader for x in current]}"
-            if self._failures[place] >= _SEARCHES or (found := self._identify(part)) is None:
+            if (found := self._identify(part)) is None:
                 continue
-            site = logits.Site(*self._sites[place]) if place in self._sites else None
-            reader = site and logits.Reader(site).attach(self._layers[site.layer], stack)
-            probe = logits.Probe(self._layers, found[1], stack, site) if check or site is None else None
+            reader = self._reader(place, stack)
+            lost = reader is None or self._misses[place] >= _MISSES
+            probe = None
+            if lost and self._doubts[place] < _MOST_DOUBT:
+                probe = logits.Probe(self._layers, found[1], stack)
+            elif check and reader is not None:
+                probe = logits.Probe(self._layers, found[1], stack, reader.site)
             self._parts.append(_Part(place, part.loader, *found, reader, probe))
         if self._paths and all(isinstance(path, str) for path in self._paths.values()):
             raise Unusable(next(iter(self._paths.values())))
@@ -109,20 +119,19 @@ class LabelWatch:
     def end(self, step: int, tracker: SampleTracker) -> None:
         """After the step."""
         parts, self._parts = self._parts, []
+        taken: list[logits.Site] = []
         for part in parts:
-            seen = self._search(part) if part.reader is None else part.reader.logits(len(part.ids))
-            if seen is None:
-                if part.reader is not None:  # the step has changed, or skipped this batch
-                    self._sites.pop(part.place)
-                continue
-            if (
-                part.reader is not None
-                and part.probe is not None
-                and (pull := part.probe.check()) is not None
-            ):
+            seen = None if part.reader is None else part.reader.logits(len(part.ids))
+            if part.probe is not None and part.probe.site is None:
+                found = self._search(part, part.probe, taken)
+                seen = seen if found is None else found
+            elif part.probe is not None and (pull := part.probe.check()) is not None:
                 self._pulls.append((pull, part.labels))
-            self._loaders.add(part.loader)
-            tracker.update(part.ids, seen, part.labels, part.marks, step)
+            # A step may skip its batch. One that keeps giving no logits has changed, and is searched again.
+            self._misses[part.place] = self._misses[part.place] + 1 if seen is None else 0
+            if seen is not None:
+                self._loaders.add(part.loader)
+                tracker.update(part.ids, seen, part.labels, part.marks, step)
 
     def notes(self) -> Notes:
         """Hand over what the checks have shown. This waits for the device."""
@@ -137,16 +146,28 @@ class LabelWatch:
         return notes
 
     def why_nothing(self) -> str:
-        return NO_LOGITS if +self._failures else "no training batch gave finite logits and a gradient"
+        refuted = any(doubt >= _REFUTED for doubt in self._doubts.values())
+        return NO_LOGITS if refuted else "no training batch gave finite logits and a gradient"
 
-    def _search(self, part: _Part) -> Tensor | None:
-        found = part.probe.search() if part.probe else False
+    def _reader(self, place: str, stack: ExitStack) -> logits.Reader | None:
+        if place not in self._sites:
+            return None
+        site = logits.Site(*self._sites[place])
+        if place not in self._readers or self._readers[place].site != site:
+            self._readers[place] = logits.Reader(site)
+        self._readers[place].attach(self._layers[site.layer], stack)
+        return self._readers[place]
+
+    def _search(self, part: _Part, probe: logits.Probe, taken: list[logits.Site]) -> Tensor | None:
+        found = probe.search(taken)
         if not isinstance(found, bool):
-            self._sites[part.place], self._failures[part.place] = tuple(found[0]), 0
-            self._pulls.append((found[2], part.labels))
-            return found[1]
-        self._failures[part.place] += found
-        if self._failures[part.place] >= _SEARCHES and not self._sites:
+            site, seen, pull = found
+            self._sites[part.place], self._doubts[part.place] = tuple(site), 0
+            self._pulls.append((pull, part.labels))
+            taken.append(site)
+            return seen
+        self._doubts[part.place] += _REFUTED if found else 1
+        if self._doubts[part.place] >= _MOST_DOUBT and not self._sites:
             raise Unusable(NO_LOGITS)
         return None
 

@@ -29,7 +29,7 @@ _SECONDS_PER_WRITE = 60.0
 
 
 class MemorizationMonitor(Monitor):
-    """Rank the training labels by how likely they are to be wrong, flag those that are, and say when memorisation begins.
+    """Rank the training labels by how likely they are to be wrong, flag the worst, and say when memorisation begins.
 
     It follows each sample's logits through the fit, as `functional.SampleTracker` describes, and writes
     `label_issues.csv` in the Trainer's log folder.
@@ -107,7 +107,7 @@ class MemorizationMonitor(Monitor):
         return _label_report.issues(state["tracker"], state["rosters"], paths, state["names"])
 
     def dynamics(self) -> SampleDynamics:
-        """Each sample's margin, confidence, forgetting events and first-learned epoch, in the order of `label_issues`."""
+        """Each sample's margin, confidence, forgetting events and first-learned epoch, in `label_issues` order."""
         tracker: SampleTracker = self._measured()["tracker"]
         keys = _label_report.listed(tracker, self.state["rosters"])
         return tracker.dynamics(keys[_label_report.ranking(tracker, keys)])
@@ -307,6 +307,11 @@ class MemorizationMonitor(Monitor):
                 or tracker.replacements
             ):
                 state["peak"] = summary.separation, trainer.current_epoch
+            # Usually they are the same numbers, which need be held and saved only once.
+            state["rosters"] = [
+                x._replace(keys=tracker.ids) if torch.equal(x.keys, tracker.ids) else x
+                for x in state["rosters"]
+            ]
             keys = _label_report.listed(tracker, state["rosters"])
             injected = bool(callbacks(trainer, "LabelNoise"))
             state["logged"] = _label_findings.scalars(tracker, summary, keys, injected=injected)

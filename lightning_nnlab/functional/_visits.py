@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,8 +13,9 @@ from lightning_nnlab.functional._beliefs import Beliefs
 Table = dict[str, Tensor]
 """Columns of one length."""
 
-_RAW_ELEMENTS = 2**20
+_RAW_ELEMENTS = 2**19
 _RAW_BATCHES = 256
+_PADDING = 4096  # room for the samples that a distributed sampler repeats
 
 
 def take(table: Table, rows: Tensor | slice) -> tuple[Beliefs, Tensor]:
@@ -23,10 +25,12 @@ def take(table: Table, rows: Tensor | slice) -> tuple[Beliefs, Tensor]:
 
 def passes(ids: Tensor) -> Iterator[Tensor]:
     """The positions of each id's first visit, then of its second, for as long as most of the ids have one."""
-    ordered, order = ids.sort(stable=True)
-    starts = torch.nn.functional.pad(ordered[1:] != ordered[:-1], (1, 0), value=True)
-    del ordered
-    if starts.all():
+    order = torch.from_numpy(ids.numpy().argsort(kind="stable"))  # torch's sort needs three times the memory
+    starts = torch.ones(len(ids), dtype=torch.bool)
+    for at in _beliefs.chunks(len(ids) - 1, 4):
+        starts[1:][at] = ids[order[1:][at]] != ids[order[:-1][at]]
+    if 2 * int(starts.count_nonzero()) > len(ids):
+        order = order if starts.all() else order[starts]
         yield order
         return
     starts = starts.nonzero()[:, 0]
@@ -35,36 +39,67 @@ def passes(ids: Tensor) -> Iterator[Tensor]:
         yield order[starts[lengths > visit] + visit]
 
 
-def _join(tables: list[Table]) -> Table:
-    """One table. The parts are emptied column by column, so that no second copy of them all exists."""
-    return {name: torch.cat([table.pop(name) for table in tables]) for name in list(tables[0])}
+def shorten(table: Table) -> None:
+    """Keep only the likeliest classes, if the table has them all."""
+    if table and "classes" not in table:
+        rows = list(_beliefs.chunks(*table["log_p"].shape)) or [slice(0)]
+        parts = [_beliefs.truncated(*take(table, at)) for at in rows]
+        table["log_p"], table["classes"] = map(torch.cat, zip(*parts, strict=True))
 
 
 def _on_cpu(table: Table) -> Table:
-    return {name: column.cpu() for name, column in table.items()}
+    return {name: column.to("cpu", copy=True) for name, column in table.items()}
+
+
+class _Pile:
+    """A table that grows in place. Kept as many small tensors, it fragments the heap to five times its size."""
+
+    def __init__(self) -> None:
+        self.columns: Table = {}
+        self.count = 0
+
+    def view(self) -> Table:
+        return {name: column[: self.count] for name, column in self.columns.items()}
+
+    def add(self, table: Table, room: int = 0) -> None:
+        if not table:
+            return
+        if self.columns and ("classes" in table) != ("classes" in self.columns):
+            self.columns = self.view()
+            shorten(self.columns)
+            shorten(table)
+        end = self.count + len(table["ids"])
+        for name, part in table.items():
+            old = self.columns.get(name, part[:0])
+            if end > len(old) or name not in self.columns:
+                self.columns[name] = part.new_empty(max(end, room, 2 * len(old)), *part.shape[1:])
+                self.columns[name][: self.count] = old[: self.count]
+            self.columns[name][self.count : end] = part
+        self.count = end
 
 
 class Visits:
     """Batches move from `add` through `collect` to `accept`. Between those two, ranks can exchange them."""
+
+    _compressed: _Pile
+    _accepted: _Pile
 
     def __init__(self, expected_samples: int) -> None:
         self.expected_samples = expected_samples
         self.classes = 0
         self.non_finite = 0
         """How many rows have been skipped for NaN or infinity."""
-        self._raw: list[tuple[Tensor, Tensor, Tensor, Tensor | None, int]] = []
-        self._raw_elements = 0
-        self._compressed: list[Table] = []
-        self._accepted: list[Table] = []
+        self._clear()
 
     def __len__(self) -> int:
         """The rows accepted."""
-        return sum(len(table["ids"]) for table in self._accepted)
+        return self._accepted.count
 
     def add(self, ids: Tensor, logits: Tensor, labels: Tensor, marks: Tensor | None, time: int = 0) -> None:
         """Keep `logits`, which nobody may change, on their device. `time` orders the visits of several ranks."""
         if logits.shape[1] != self.classes:
-            self._raw, self._compressed, self._accepted, self.classes = [], [], [], logits.shape[1]
+            self.classes = logits.shape[1]
+            self._clear()
         self._raw.append((ids.clone(), logits, labels.clone(), marks, time))
         self._raw_elements += logits.numel()
         if self._raw_elements >= _RAW_ELEMENTS or len(self._raw) >= _RAW_BATCHES:
@@ -73,14 +108,12 @@ class Visits:
     def collect(self) -> Table:
         """Hand over the usable rows added since the last call, on the CPU."""
         self._compress()
-        if not self._compressed:
+        table, self._compressed = {name: x.cpu() for name, x in self._compressed.view().items()}, _Pile()
+        if not table:
             return {}
-        tables, self._compressed = self._compressed, []
-        table = _on_cpu(_join(tables))
         labelled = (table["labels"] >= 0) & (table["labels"] < self.classes)
         finite = ~table["log_p"][:, 0].isnan()
-        usable = labelled & finite
-        if not usable.all():
+        if not (usable := labelled & finite).all():
             table = {name: column[usable] for name, column in table.items()}
         return table | {"tally": torch.tensor([self.classes, int((labelled & ~finite).count_nonzero())])}
 
@@ -91,49 +124,45 @@ class Visits:
         for table in tables:
             self.classes, skipped = table.pop("tally").tolist()
             self.non_finite += skipped
-        if any("classes" in table for table in [*tables, *self._accepted[:1]]):
-            self.shorten(*tables, *self._accepted)
-        table = _join(tables) if len(tables) > 1 else tables[0]
-        time = table.pop("time")
+        table = tables[0]
         if len(tables) > 1:
-            order = time.argsort(stable=True)
-            table = {name: column[order] for name, column in table.items()}
+            order = torch.cat([part["time"] for part in tables]).argsort(stable=True)
+            table = {name: torch.cat([part[name] for part in tables])[order] for name in table}
+        del table["time"]
         if ignored:
             wanted = ~torch.isin(table["labels"], torch.tensor(ignored, dtype=torch.int32))
             table = {name: column[wanted] for name, column in table.items()}
-        if len(table["ids"]):
-            self._accepted.append(table)
+        self._accepted.add(table, self.expected_samples + _PADDING)
 
     def drain(self) -> Table:
         """Hand over everything, in the order in which it came."""
         self.accept([self.collect()])
-        tables, self._accepted = self._accepted, []
-        return _join(tables) if tables else {}
+        table, self._accepted = self._accepted.view() if len(self) else {}, _Pile()
+        return table
 
     def distinct(self) -> int:
         """How many samples the accepted rows are of."""
-        return len(torch.cat([table["ids"] for table in self._accepted]).unique()) if self._accepted else 0
-
-    @staticmethod
-    def shorten(*tables: Table) -> None:
-        """Keep only the likeliest classes, in those of the tables that have them all."""
-        for table in tables:
-            if "classes" not in table:
-                rows = list(_beliefs.chunks(*table["log_p"].shape)) or [slice(0)]
-                parts = [_beliefs.truncated(*take(table, at)) for at in rows]
-                table["log_p"], table["classes"] = map(torch.cat, zip(*parts, strict=True))
+        return len(np.unique(self._accepted.view()["ids"].numpy())) if len(self) else 0
 
     def state_dict(self) -> dict[str, Any]:
         self._compress()
-        lists = {"compressed": self._compressed, "accepted": self._accepted}
-        state = {name: [_on_cpu(table) for table in tables] for name, tables in lists.items()}
-        return state | {"counts": (self.expected_samples, self.classes, self.non_finite)}
+        return {
+            "compressed": _on_cpu(self._compressed.view()),
+            "accepted": _on_cpu(self._accepted.view()),  # a view would be saved with all the room behind it
+            "counts": (self.expected_samples, self.classes, self.non_finite),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.expected_samples, self.classes, self.non_finite = state["counts"]
-        self._raw, self._raw_elements, self._accepted = [], 0, [_on_cpu(table) for table in state["accepted"]]
-        self._compressed = [_on_cpu(table) for table in state["compressed"]]
+        self._clear()
+        self._accepted.add(_on_cpu(state["accepted"]), self.expected_samples + _PADDING)
+        self._compressed.add(_on_cpu(state["compressed"]))
         self.accept([self.collect()])
+
+    def _clear(self) -> None:
+        self._raw: list[tuple[Tensor, Tensor, Tensor, Tensor | None, int]] = []
+        self._raw_elements = 0
+        self._compressed, self._accepted = _Pile(), _Pile()
 
     def _compress(self) -> None:
         if not self._raw:
@@ -164,4 +193,4 @@ class Visits:
         table["log_p"], classes = _beliefs.from_logits(joined, given, whole=whole)
         if classes is not None:
             table["classes"] = classes
-        self._compressed.append(table)
+        self._compressed.add(table)

@@ -6,6 +6,7 @@ The constants were chosen on runs other than those reported in docs/callbacks/me
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,7 +65,7 @@ def score_labels(logits: Tensor, labels: Tensor) -> LabelScores:
 
 def score_beliefs(beliefs: Beliefs, labels: Tensor) -> LabelScores:
     count = len(labels)
-    score, sureness = torch.empty(2, count, dtype=torch.float32).unbind()
+    score, sureness = (torch.empty(count, dtype=torch.float32) for _ in range(2))
     rival, disputed = torch.empty_like(labels), torch.empty(count, dtype=torch.bool)
     classes = _fit_classes(beliefs.log_p, labels) if beliefs.classes is None else None
     for at in chunks(*beliefs.log_p.shape):
@@ -85,8 +86,9 @@ def score_beliefs(beliefs: Beliefs, labels: Tensor) -> LabelScores:
     flagged = torch.zeros(count, dtype=torch.bool)
     if rate > 0:
         rate = min(rate, int((score > 0).count_nonzero()) / count)
-        flagged[score.topk(round(rate * count), sorted=False).indices] = True
-    return LabelScores(score.clone(), torch.where(score > 0, rival, labels), flagged, rate)
+        if wrong := round(rate * count):
+            flagged = score >= _smallest(score, count - wrong)
+    return LabelScores(score, torch.where(score > 0, rival, labels), flagged, rate)
 
 
 class _Classes(NamedTuple):
@@ -125,6 +127,10 @@ def _fit_classes(log_p: Tensor, labels: Tensor) -> _Classes | None:
     return _Classes(weight, bias - centre @ weight, sizes.log().float(), log_joint)
 
 
+def _smallest(values: Tensor, rank: int) -> float:
+    return float(np.partition(values.numpy(), rank)[rank])  # torch's selection needs four times the memory
+
+
 def _noise_rate(disputed: Tensor, sureness: Tensor) -> float:
     """A classifier's own mistakes lie where it is unsure, and wrong labels lie everywhere.
 
@@ -136,7 +142,7 @@ def _noise_rate(disputed: Tensor, sureness: Tensor) -> float:
         return math.nan
 
     def beyond(share: float) -> tuple[int, int]:
-        sure = sureness >= sureness.kthvalue(1 + int(share * len(sureness))).values
+        sure = sureness >= _smallest(sureness, int(share * len(sureness)))
         return int((disputed & sure).count_nonzero()), int(sure.count_nonzero())
 
     hits, among = beyond(0.75 * math.sqrt(doubt))

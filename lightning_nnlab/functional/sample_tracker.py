@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_nnlab.functional import _beliefs
 from lightning_nnlab.functional._beliefs import Beliefs
-from lightning_nnlab.functional._visits import Table, Visits, passes, take
+from lightning_nnlab.functional._visits import Table, Visits, passes, shorten, take
 from lightning_nnlab.functional.label_scores import LabelScores, score_beliefs
 
 _POWER = 8  # an epoch whose separation is a tenth lower counts 0.43 times as much
@@ -156,8 +156,8 @@ class SampleTracker:
         )
 
     def column(self, name: str, ids: Tensor | None = None) -> Tensor:
-        """`"labels"`, `"marks"`, `"correct"` or `"flagged"`, as of each sample's last visit. Without one it is -1 or False."""
-        return self._columns(ids, **{name: -1 if name == "labels" else False})[0]
+        """The latest `"labels"`, `"score"`, `"flagged"`, `"correct"` or `"marks"`: -1, NaN or False if none."""
+        return self._columns(ids, **{name: {"labels": -1, "score": math.nan}.get(name, False)})[0]
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and numbers, including the epoch in progress. As with a module, they are not copies."""
@@ -170,47 +170,54 @@ class SampleTracker:
         self.visits.load_state_dict(state["visits"])
 
     def _rows(self, ids: Tensor) -> Tensor:
-        """Where `ids` are in the table. An unknown one is just past its end."""
-        if not len(self.ids):
-            return torch.zeros_like(ids)
+        """Where `ids` are in the table. For one that it lacks, some other row."""
         if torch.equal(ids, self.ids):
             return torch.arange(len(ids))
-        rows = torch.searchsorted(self.ids, ids).clamp_(max=len(self.ids) - 1)
-        return rows.masked_fill_(self.ids[rows] != ids, len(self.ids))
+        return torch.searchsorted(self.ids, ids.contiguous()).clamp_(max=len(self.ids) - 1)
 
     def _columns(self, ids: Tensor | None, **absent: float) -> Sequence[Tensor]:
-        rows = slice(-1) if ids is None else self._rows(ids.long())
-        ends = {name: torch.tensor([value], dtype=_COLUMNS[name]) for name, value in absent.items()}
-        return [torch.cat([self._table.get(name, end[:0]), end])[rows] for name, end in ends.items()]
+        if len(self.ids) and (ids is None or torch.equal(ids, self.ids)):
+            return [self._table[name].clone() for name in absent]
+        ids = self.ids if ids is None else ids.long()
+        found = [torch.full(ids.shape, value, dtype=_COLUMNS[name]) for name, value in absent.items()]
+        for at in _beliefs.chunks(len(ids), 4) if len(self.ids) else ():
+            rows = self._rows(ids[at])
+            known = self.ids[rows] == ids[at]
+            for name, column in zip(absent, found, strict=True):
+                column[at] = self._table[name][rows].where(known, column[at])
+        return found
 
     def _admit(self, seen: Table, order: Tensor) -> Tensor:
         """The rows of the samples at `order`. A history belongs to a sample and its label, so new ones start one."""
         ids, labels = seen["ids"][order], seen["labels"][order]
-        rows = self._rows(ids)
-        known = rows < len(self.ids)
-        changed = known & (self._table["labels"][rows * known] != labels) if known.any() else known
+        before = self.column("labels", ids)
+        known = before >= 0
+        changed = known & (before != labels)
         replaced = changed.count_nonzero() > _REPLACED * known.count_nonzero()
         self.replacements = self.replacements + 1 if replaced else 0
         if replaced:
             self.forget()
             known.zero_()
-        table, new = self._table, ids[~known]
+        table = self._table
         if "log_p" not in table:
             table |= {name: torch.empty(0, dtype=dtype) for name, dtype in _COLUMNS.items()}
             table |= {name: seen[name][:0].clone() for name in ("log_p", "classes") if name in seen}
-        count = len(self.ids) + len(new)
+        count = len(self.ids) + len(ids) - int(known.count_nonzero())
         if "classes" in seen or "classes" in table or not _beliefs.fits_whole(count, self._classes):
-            self.visits.shorten(table, seen)
-        if len(new):
-            old = torch.searchsorted(new, self.ids).add_(torch.arange(len(self.ids)))
-            rows = torch.searchsorted(self.ids, ids).add_((~known).cumsum(0)).sub_((~known).byte())
+            shorten(table)
+            shorten(seen)
+        if count > len(self.ids):
+            everyone = torch.cat([self.ids, ids[~known]]).sort().values if len(self.ids) else ids
+            old = torch.searchsorted(everyone, self.ids)
             for name, column in table.items():
-                table[name] = column.new_zeros(count, *column.shape[1:]).index_copy_(0, old, column)
-            table["ids"][rows] = ids
-        if len(fresh := rows[changed | ~known]):
+                grown = everyone if name == "ids" else column.new_zeros(count, *column.shape[1:])
+                table[name] = grown.index_copy_(0, old, column)
+        rows, fresh = self._rows(ids), changed | ~known
+        del ids, before
+        for at in _beliefs.chunks(len(rows), 8) if fresh.any() else ():
             for name in _COLUMNS:
-                table[name].index_fill_(0, fresh, -1 if name == "first_learned" else 0)
-            table["labels"][rows] = labels
+                table[name].index_fill_(0, rows[at][fresh[at]], -1 if name == "first_learned" else 0)
+            table["labels"][rows[at]] = labels[at]
         return rows
 
     def _absorb(self, seen: Table, order: Tensor, epoch: int) -> EpochSummary:
@@ -234,15 +241,18 @@ class SampleTracker:
             before = torch.maximum(table["weight"][here], _FIRST_VISIT * weight * (visits[at] == 1))
             table["weight"][here] = before + weight
             old, new = take(table, here)[0], take(seen, order[at])[0]
-            if old.classes is not None:
+            if old.classes is not None and new.classes is not None:
                 old = Beliefs(old.log_p, torch.where(visits[at, None] == 0, new.classes, old.classes))
             table["log_p"][here], classes = _beliefs.mixed(old, new, weight / (before + weight))
             if classes is not None:
                 table["classes"][here] = classes
+            learned = table["first_learned"][here]
+            table["first_learned"][here] = learned.masked_fill_(
+                correct[at] & (learned < 0), min(epoch, 2**15 - 1)
+            )
         forgotten, flagged = table["correct"][rows] & ~correct, table["flagged"][rows]
         table["forgetting_events"].index_add_(0, rows, forgotten.short())
-        table["first_learned"][rows[correct & (table["first_learned"][rows] < 0)]] = min(epoch, 2**15 - 1)
-        table["correct"][rows], table["visits"][rows] = correct, visits + 1
+        table["correct"][rows], table["visits"][rows] = correct, visits.add_(1)
         table["marks"][rows] = seen["marks"][order]
         suspects = int(flagged.count_nonzero())
         memorized = int((correct & flagged).count_nonzero()) / max(1, suspects)
@@ -267,7 +277,7 @@ class SampleTracker:
 
 def _weights(visits: Tensor, correct: Tensor, disputed: Tensor, *, arrival: bool) -> Tensor:
     """The weight of this epoch, by the number of earlier visits: samples that arrived late are memorised late."""
-    cells = visits * 4 + disputed * 2 + correct
+    cells = visits.mul(2).add_(disputed).mul_(2).add_(correct)
     counts = cells.bincount(minlength=4 * int(visits.max()) + 4).view(-1, 2, 2).double()
     overall = counts.sum(0)
     overall = overall[:, 1] / (overall.sum(1) + 1)
