@@ -71,9 +71,9 @@ class Timed(WarmStartMonitor):
 
 
 def timed(method):
-    def wrapper(self, *args):
+    def wrapper(self, *args, **kwargs):
         start, self.depth = time.process_time(), self.depth + 1
-        method(self, *args)
+        method(self, *args, **kwargs)
         self.depth -= 1
         self.seconds += 0 if self.depth else time.process_time() - start
 

@@ -14,7 +14,7 @@ from pytorch_lightning import Trainer
 from torch.utils import data
 from torch.utils._pytree import tree_unflatten
 
-from lightning_nnlab._trainer import datasets, loop, neighbours, samples
+from lightning_nnlab._trainer import datasets, loop, samples
 from lightning_nnlab._trainer.collate import Reordered, TracingCollate
 from lightning_nnlab.functional._feeding import cloned, tensors_in
 from lightning_nnlab.functional._preserve import Snapshot
@@ -211,18 +211,15 @@ def fetch_as_trained(
     if tap is None or not editors:
         return source.fetch(chosen)
     keys, edited = key_table(tap.keys, found, position), []
-    with Snapshot() as snapshot:
-        for callback in neighbours.callbacks(trainer, "LabelNoise"):
-            snapshot.attributes(callback)
-        for rows, batch in zip(chosen, source.fetch(chosen, traced=True), strict=True):
-            indices: Any = np.asarray(rows)
-            if type(batch) is Reordered:
-                batch, indices = batch.batch, None if batch.order is None else indices[batch.order]
-            ids = None if indices is None else keys[indices]
-            part = samples.Samples(batch, batch, position, source.dataset, indices, ids)
-            for editor in editors if batch is not None else ():
-                editor(part)
-            edited.append(part.batch)
+    for rows, batch in zip(chosen, source.fetch(chosen, traced=True), strict=True):
+        indices: Any = np.asarray(rows)
+        if type(batch) is Reordered:
+            batch, indices = batch.batch, None if batch.order is None else indices[batch.order]
+        ids = None if indices is None else keys[indices]
+        part = samples.Samples(batch, batch, position, source.dataset, indices, ids, rehearsed=True)
+        for editor in editors if batch is not None else ():
+            editor(part)
+        edited.append(part.batch)
     return edited
 
 

@@ -127,10 +127,9 @@ class RecalibrateBatchNorm(NNLabCallback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        # A save in the middle of a step comes from a signal or an exception, and must not wait.
-        if self.run.get("idle"):
-            with rehearsal.averaged_weights(trainer):
-                refreshed = self._refresh(trainer)
+        # A save in the middle of a step comes from a signal or an exception, and cannot have the model run.
+        if "layers" in self.run and not ranks.any_rank(trainer, not self.run["idle"]):
+            refreshed = self._refresh_saved_model(trainer)
             # Elsewhere the checkpoint's tensors are the model's own.
             if refreshed and sharding.is_sharded(trainer):
                 checkpoint["state_dict"].update(trainer.strategy.lightning_module_state_dict())
@@ -138,8 +137,7 @@ class RecalibrateBatchNorm(NNLabCallback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_end(trainer, pl_module)
-        with rehearsal.averaged_weights(trainer):
-            self._refresh(trainer)
+        self._refresh_saved_model(trainer)
         if self.compare is not None and self.state["comparisons"] and trainer.is_global_zero:
             _, before, after = self.state["comparisons"][-1]
             print(
@@ -166,6 +164,13 @@ class RecalibrateBatchNorm(NNLabCallback):
             self.warn(
                 f"compare={self.compare!r} is not logged by validation, which logs {listing(list(metrics), 12)}"
             )
+
+    def _refresh_saved_model(self, trainer: Trainer) -> bool:
+        self.run["idle"] = False
+        with rehearsal.averaged_weights(trainer):
+            refreshed = self._refresh(trainer)
+        self.run["idle"] = True
+        return refreshed
 
     def _refresh(self, trainer: Trainer) -> bool:
         """Recalibrate the model that is in place, unless that is how the last time left it. Collective."""
@@ -198,7 +203,7 @@ class RecalibrateBatchNorm(NNLabCallback):
         except Unusable as error:
             self.warn(f"the statistics are left as they are: {error}", "unusable")
             return False
-        moved = replace_statistics_(layers, found)
+        moved = ranks.gather(trainer, replace_statistics_(layers, found))[0]  # the old ones differ by rank
         if missed := [name for name in layers if name not in moved]:
             self.warn(f"{listing(missed)} did not run, and kept the old statistics", "missed")
         self.run["left"] = _fingerprint(trainer)

@@ -111,7 +111,7 @@ def unfrozen(model: nn.Module, layers: Layers) -> Layers:
 @contextmanager
 def in_evaluation(model: nn.Module) -> Iterator[None]:
     """Eval mode, uncompiled and without autograd. Afterwards the model and the random state are as they were."""
-    with torch.inference_mode(False), torch.no_grad(), eager(), borrowed_rng(), Snapshot().module(model):
+    with torch.inference_mode(False), torch.no_grad(), eager(), borrowed_rng(0), Snapshot().module(model):
         for layer in model.modules():
             layer.training = False  # `eval()` may be overridden, to merge weights or to keep dropout on
         yield

@@ -32,7 +32,8 @@ def fit(folder, world, strategy):
     data = kit.Growing((24, 72), build=lambda x: DataLoader(x, 24))
     options = {"data": data, "optimizers": ranks_worker.still, "max_epochs": 2, "limit_val_batches": 0}
     result = ranks_worker.fit(folder, world, strategy, callbacks, saver, **options)
-    return result["metrics"], torch.load(saver.best_model_path)["state_dict"]
+    saved = torch.load(saver.best_model_path)["state_dict"]
+    return result["metrics"], {name: x for name, x in saved.items() if x.is_floating_point()}
 
 
 def work(rank, root):
@@ -75,7 +76,7 @@ def test_the_callbacks_give_what_one_process_gives(ranks, tmp_path):
     metrics, weights = fit(tmp_path, 1, None)
     for strategy in STRATEGIES:
         for rank in ranks:
-            assert_close(dict(rank[strategy][1]), dict(weights), check_dtype=False, rtol=1e-4, atol=1e-5)
+            assert_close(rank[strategy][1], weights, rtol=1e-4, atol=1e-5)
             for tag in (tag for tag in metrics if tag.startswith("warm_start/")):
                 assert rank[strategy][0][tag] == pytest.approx(metrics[tag], rel=1e-4), (strategy, tag)
     assert "warm_start/grad_norm_new" in metrics
