@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from lightning_nnlab.callbacks.batch_norm_monitor import BatchNormMonitor as BatchNormMonitor
     from lightning_nnlab.callbacks.label_noise import LabelNoise as LabelNoise
     from lightning_nnlab.callbacks.memorization_monitor import MemorizationMonitor as MemorizationMonitor
+    from lightning_nnlab.callbacks.recommended import recommended_monitors as recommended_monitors
     from lightning_nnlab.callbacks.shrink_and_perturb import ShrinkAndPerturb as ShrinkAndPerturb
+    from lightning_nnlab.callbacks.signal_monitor import SignalMonitor as SignalMonitor
     from lightning_nnlab.callbacks.step_decay import StepDecay as StepDecay
 
 # Names load on first use, so that `lightning_nnlab.nn` and `.functional` do not import Lightning.
@@ -22,7 +24,9 @@ _HOMES = {
     "MemorizationMonitor": "callbacks.memorization_monitor",
     "NNLabWarning": "_trainer.findings",
     "ShrinkAndPerturb": "callbacks.shrink_and_perturb",
+    "SignalMonitor": "callbacks.signal_monitor",
     "StepDecay": "callbacks.step_decay",
+    "recommended_monitors": "callbacks.recommended",
 }
 _PACKAGES = ("data", "functional", "models", "nn", "optim")
 

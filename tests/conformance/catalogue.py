@@ -10,6 +10,7 @@ ARGUMENTS = {
     "AlignmentMonitor": {"every_n_train_steps": 3},
     "BatchNormMonitor": {"every_n_train_steps": 3},
     "LabelNoise": {"rate": 0.3, "num_classes": 4},
+    "SignalMonitor": {"every_n_train_steps": 3},
     "StepDecay": {"every_n_epochs": 1, "gamma": 0.5},
 }
 
