@@ -14,7 +14,7 @@ from lightning_nnlab._trainer import charts, logs, ranks
 from lightning_nnlab._trainer.findings import NNLabWarning
 from lightning_nnlab._trainer.handoff import Handoff
 from lightning_nnlab._trainer.namespaces import Callback
-from lightning_nnlab._trainer.support import unsupported
+from lightning_nnlab._trainer.support import tensor_parallel, unsupported
 
 STATE_FORMAT = 1
 C = TypeVar("C", bound="NNLabCallback")
@@ -133,6 +133,10 @@ class NNLabCallback(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.running = True
+        if trainer.world_size > 1 and tensor_parallel(trainer):
+            self.cannot_work(
+                "tensor parallelism is not supported. Use ModelParallelStrategy(tensor_parallel_size=1)"
+            )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.merge_ranks(trainer)

@@ -2,7 +2,6 @@
 
 import html
 import re
-import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,17 +24,21 @@ class Finding(NamedTuple):
         return f"{self.subject}: {self.evidence}; {self.remedy}"
 
 
-def _heading(monitors: Sequence[str], findings: Sequence[Finding]) -> str:
-    count = f"{len(findings)} finding{'s' * (len(findings) > 1)}" if findings else "No findings"
-    return f"{count} from {', '.join(monitors)}"
+def _sections(monitors: Sequence[str], findings: Sequence[Finding]) -> list[tuple[str, list[Finding]]]:
+    """What was found, then what could not be looked at, each under its heading."""
+    found = [finding for finding in findings if finding.kind != "not_measured"]
+    unknown = [finding for finding in findings if finding.kind == "not_measured"]
+    count = f"{len(found)} finding{'s' * (len(found) > 1)}" if found else "No findings"
+    scope = " in what was measured" if unknown and not found else ""
+    sections = [(f"{count}{scope} from {', '.join(monitors)}", found)]
+    return [*sections, ("Not measured", unknown)] if unknown else sections
 
 
 def as_text(monitors: Sequence[str], findings: Sequence[Finding]) -> str:
-    items = [
-        textwrap.fill(str(finding), 110, initial_indent="  - ", subsequent_indent="    ")
-        for finding in findings
-    ]
-    return "\n".join([_heading(monitors, findings), *items])
+    lines = []
+    for heading, items in _sections(monitors, findings):
+        lines += [heading, *(f"  - {item}" for item in items)]
+    return "\n".join(lines)
 
 
 def as_markdown(monitors: Sequence[str], findings: Sequence[Finding]) -> str:
@@ -43,7 +46,8 @@ def as_markdown(monitors: Sequence[str], findings: Sequence[Finding]) -> str:
         """Layer and file names are the user's text, and must not be read as markup."""
         return re.sub(r"[\\`*_\[\]|]", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
 
-    items = [
-        f"- **{plain(item.subject)}**: {plain(item.evidence)}; {plain(item.remedy)}" for item in findings
-    ]
-    return "\n".join([_heading(monitors, findings), "", *items])
+    blocks = []
+    for heading, items in _sections(monitors, findings):
+        lines = [f"- **{plain(x.subject)}**: {plain(x.evidence)}; {plain(x.remedy)}" for x in items]
+        blocks += [heading, "\n".join(lines)]
+    return "\n\n".join(filter(None, blocks))

@@ -14,3 +14,13 @@ def unsupported(trainer: Trainer) -> str | None:
         if any(word in parent.__name__ for parent in kind.__mro__ for word in _UNTESTED):
             return kind.__name__
     return None if any(parent.__name__ in _TESTED for parent in strategy.__mro__) else strategy.__name__
+
+
+def tensor_parallel(trainer: Trainer) -> bool:
+    """Whether some weight is split by tensor parallelism, which only shows once the model is configured."""
+    for parameter in trainer.lightning_module.parameters():
+        if hasattr(parameter, "device_mesh") and "tensor_parallel" in (
+            parameter.device_mesh.mesh_dim_names or ()
+        ):
+            return bool(parameter.device_mesh["tensor_parallel"].size() > 1)
+    return False

@@ -16,6 +16,8 @@ from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, ModelParalle
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lightning_nnlab import ShrinkAndPerturb
@@ -131,6 +133,34 @@ class UnevenStream(IterableDataset):
             yield *kit.blobs()[index], f"sample-{index}"
 
 
+class Split(kit.Net):
+    def configure_model(self):
+        parallelize_module(
+            self.net[-1], self.device_mesh["tensor_parallel"], ColwiseParallel(output_layouts=Replicate())
+        )
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05, foreach=False)
+
+
+def tensor_parallel_outcomes():
+    """What each callback says about a set-up that the suite does not cover."""
+    outcomes = {}
+    for callback in build(*CALLBACKS):
+        options = {
+            "strategy": ModelParallelStrategy(1, 2),
+            "devices": 2,
+            "plugins": [Launched()],
+            "logger": False,
+        }
+        try:
+            kit.fit(callback, model=Split(), max_epochs=1, **options)
+            outcomes[callback.name] = str(callback.findings)
+        except RuntimeError as error:
+            outcomes[callback.name] = str(error)
+    return outcomes
+
+
 def scenarios(root, rank, world):
     """Yields each scenario's name and result."""
 
@@ -175,6 +205,8 @@ def scenarios(root, rank, world):
     yield run(
         "uneven-streams", "ddp", callbacks, data=DataLoader(UnevenStream(), 4), model=Unsynced(), **options
     )
+
+    yield "tensor-parallel", tensor_parallel_outcomes()
 
     gathered = []
     original = FSDP.summon_full_params

@@ -128,6 +128,11 @@ def test_nothing_hangs_when_ranks_see_different_data(runs):
     assert_all_at_work(runs[2][0]["own-parts"])
 
 
+def test_tensor_parallelism_is_refused_or_reported(runs):
+    outcomes = runs[2][0]["tensor-parallel"]
+    assert [name for name in CALLBACKS if "tensor parallelism" not in outcomes[name]] == []
+
+
 def test_fsdp_is_gathered_one_unit_at_a_time(runs):
     assert runs[2][0]["gathered"] and not any(runs[2][0]["gathered"])
 
