@@ -156,7 +156,7 @@ class SampledMonitor(Monitor):
     ) -> None:
         if "seen" in self.run:  # the module skipped the last batch, and its end hook with it
             self._abandon()
-        if self.active and loop.opens_step(trainer) and self._due(trainer):
+        if self.active and loop.opens_step(trainer) and self.due(trainer):
             seen = self.run.setdefault("seen", {})
             with self.guarded():
                 self.watch(trainer, self.step_cleanup.enter_context(Capture(self.failed)), seen)
@@ -191,7 +191,8 @@ class SampledMonitor(Monitor):
         self._draw(trainer)
         super().on_train_end(trainer, pl_module)
 
-    def _due(self, trainer: Trainer) -> bool:
+    def due(self, trainer: Trainer) -> bool:
+        """Whether to measure the step that is opening. All ranks must agree."""
         if loop.step(trainer) % self.every_n_train_steps == 0 or not self.state["measurements"]:
             return True
         if not self.run["even"]:

@@ -2,14 +2,16 @@
 
 import sys
 from collections.abc import Iterator
+from typing import Any, cast
 
 from pytorch_lightning import Trainer
 from torch import nn
 
+from lightning_nnlab.functional._modules import fsdp1_units
 
-def _fsdp1_units(trainer: Trainer) -> list[nn.Module]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return [] if fsdp is None else fsdp.FullyShardedDataParallel.fsdp_modules(trainer.model)
+
+def _fsdp1_units(trainer: Trainer) -> list[Any]:
+    return fsdp1_units(cast(nn.Module, trainer.model))
 
 
 def _fsdp2_units(trainer: Trainer) -> list[nn.Module]:
@@ -38,12 +40,12 @@ def editable(trainer: Trainer, layers: dict[str, nn.Module]) -> Iterator[tuple[s
     """
     reshard(trainer)
     owners = {layer: unit for unit in _fsdp1_units(trainer) for layer in unit.modules()}  # the innermost wins
-    groups: dict[nn.Module | None, list[tuple[str, nn.Module]]] = {}
+    groups: dict[Any, list[tuple[str, nn.Module]]] = {}
     for name, layer in layers.items():
         groups.setdefault(owners.get(layer), []).append((name, layer))
     for unit, members in groups.items():
         if unit is None:
             yield from members
         else:
-            with unit.summon_full_params(unit, recurse=False, writeback=True):  # type: ignore[operator]
+            with unit.summon_full_params(unit, recurse=False, writeback=True):
                 yield from members

@@ -15,13 +15,13 @@ from lightning_nnlab._trainer import loop, ranks
 from lightning_nnlab._trainer.charts import Panel
 from lightning_nnlab._trainer.findings import Finding
 from lightning_nnlab._trainer.monitor import SampledMonitor
+from lightning_nnlab._trainer.step import AroundTrainingStep, StepGradient
 from lightning_nnlab.callbacks import _signal_findings as diagnose
-from lightning_nnlab.callbacks._signal_step import AroundTrainingStep, StepGradient
 from lightning_nnlab.functional._capture import Capture
 from lightning_nnlab.functional._checks import check_int, check_number
 from lightning_nnlab.functional._modules import Selector, named_layers
 from lightning_nnlab.functional._signal_trace import SignalTrace
-from lightning_nnlab.functional.gradient_norms import norms_by_layer
+from lightning_nnlab.functional.gradients import norms_by_layer
 from lightning_nnlab.functional.signal_propagation import SignalPoint, describe
 
 _UNIT_STATES = ("dead", "silent", "dormant", "saturated")
@@ -124,8 +124,8 @@ class SignalMonitor(SampledMonitor):
         for name in dict.fromkeys([*counts, *sorted(doubtful)]):
             counts[name] = max(0, counts.get(name, _FOLLOW_UP_STEPS + 1) - 1) if name in doubtful else 0
 
-    def _due(self, trainer: Trainer) -> bool:
-        return super()._due(trainer) or any(self.state["follow_ups"].values())
+    def due(self, trainer: Trainer) -> bool:
+        return super().due(trainer) or any(self.state["follow_ups"].values())
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int

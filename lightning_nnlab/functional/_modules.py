@@ -1,5 +1,6 @@
 """Naming and selecting the layers of a model, whatever it has been wrapped in."""
 
+import sys
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -20,6 +21,12 @@ def named_layers(model: nn.Module) -> dict[str, nn.Module]:
         for name, module in model.named_modules()
         if _WRAPPED.isdisjoint(module._modules)
     }
+
+
+def fsdp1_units(model: nn.Module) -> list[Any]:
+    """The model's `FullyShardedDataParallel` wrappers, outermost first. Without any, nothing is imported."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [] if fsdp is None else fsdp.FullyShardedDataParallel.fsdp_modules(model)
 
 
 def check_selector(modules: Selector) -> tuple[str | type[nn.Module], ...] | None:

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import ShardingStrategy
 from torch.utils.data import DataLoader
 
 from lightning_nnlab.callbacks.signal_monitor import SignalMonitor
-from lightning_nnlab.functional.gradient_norms import gradient_norms
+from lightning_nnlab.functional.gradients import gradient_norms
 from lightning_nnlab.models.networks import mlp
 from lightning_nnlab.nn import ResidualNetwork
 from tests import kit

@@ -1,7 +1,6 @@
 """Each layer's gradient norm, for plain, replicated and sharded parameters."""
 
 import math
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._modules import Selector, named_layers, select
+from lightning_nnlab.functional._modules import Selector, fsdp1_units, named_layers, select
 
 
 class Share(NamedTuple):
@@ -92,11 +91,9 @@ def gradient_norms(model: nn.Module, modules: Selector = None) -> dict[str, floa
 
 def _fsdp1_shards(model: nn.Module) -> dict[nn.Module, int]:
     """Over how many ranks each layer's parameters are spread. The innermost unit decides."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    units = [] if fsdp is None else fsdp.FullyShardedDataParallel.fsdp_modules(model)
     return {
         layer: 1 if unit.sharding_strategy.name == "NO_SHARD" else unit.world_size
-        for unit in units
+        for unit in fsdp1_units(model)
         for layer in unit.modules()
     }
 

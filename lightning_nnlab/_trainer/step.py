@@ -1,4 +1,4 @@
-"""The two moments of a step that `SignalMonitor` needs, and that no single callback hook gives."""
+"""The two moments of a step that no single callback hook gives: its forward pass, and its final gradient."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_nnlab._trainer import optimizers
-from lightning_nnlab.functional.gradient_norms import Share, gradient_shares, squares_by_layer
+from lightning_nnlab.functional.gradients import Share, gradient_shares, squares_by_layer
 
 
 class AroundTrainingStep:
