@@ -6,7 +6,7 @@ model:
   init_args:
     depth: 1
     activation: snake
-    activation_options: {a: 20}
+    activation_options: {a: 20}  # Set this to null for another activation.
     lr: 0.1
 data:
   class_path: lightning_nnlab.data.regression.PeriodicData

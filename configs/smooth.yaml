@@ -8,7 +8,7 @@ model:
     width: 50
     depth: 4
     activation: rational  # or sine (a SIREN), selu (self-normalising), swish, tanh, relu, ...
-    lr: 0.01
+    lr: 0.03
 data:
   class_path: lightning_nnlab.data.regression.SolitonData
 trainer:

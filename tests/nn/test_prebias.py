@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -102,6 +104,7 @@ torch.distributed.destroy_process_group()
 def test_ranks_agree_with_one_process_at_every_step(monkeypatch):
     if sys.platform == "linux":
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     torch.save(batches(), "batches.pt")
     ranks = [subprocess.Popen([sys.executable, "-c", EACH_RANK, rank]) for rank in "01"]
     try:
