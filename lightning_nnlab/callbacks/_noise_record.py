@@ -69,11 +69,11 @@ class NoiseRecord:
     def settle(self, state: dict[str, Any]) -> None:
         blocks = []
         for (loader, _), waiting in self._waiting.items():
-            indices, ids, true, given = map(np.concatenate, zip(*waiting, strict=True))
+            indices, ids, true, given = (np.concatenate(column) for column in zip(*waiting, strict=True))
             rows, positions = np.nonzero(true != given)
             columns = indices[rows], true[rows, positions], given[rows, positions], positions
             blocks.append(torch.from_numpy(np.stack([*columns, np.full_like(rows, loader), ids[rows]], 1)))
-            self._counts += len(rows), np.count_nonzero(self._counted(true))
+            self._counts += np.array([len(rows), np.count_nonzero(self._counted(true))])
         if blocks:
             state["corrupted"] = merged([state["corrupted"], *blocks])
         self._waiting.clear()

@@ -1,10 +1,9 @@
 """`nnlab compare`: train one config from scratch, warm and with shrink-and-perturb as its data arrives."""
 
 import io
-import logging
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from lightning_nnlab import LabelNoise, ShrinkAndPerturb
 from lightning_nnlab._trainer.namespaces import Callback
 from lightning_nnlab.data import ImageData
 from lightning_nnlab.experiments.report import Comparison, Run
-from lightning_nnlab.experiments.runner import NnlabCLI, quiet_warnings
+from lightning_nnlab.experiments.runner import NnlabCLI, only_warnings
 from lightning_nnlab.functional._checks import check_int
 
 
@@ -68,24 +67,13 @@ class _CompareCLI(NnlabCLI):
         return super().instantiate_trainer(**{"callbacks": _configured_callbacks(self), **kwargs})
 
 
-@contextmanager
-def _only_warnings() -> Iterator[None]:
-    """Hide what Lightning announces for each Trainer."""
-    logging.disable(logging.INFO)
-    try:
-        with quiet_warnings():
-            yield
-    finally:
-        logging.disable(logging.NOTSET)
-
-
 def compare(args: Sequence[str], name: str = "compare") -> Comparison:
     """Run a `fit` config once per method and seed, and write the logs, a table and a figure.
 
     The methods differ only in the weights with which a round starts: all of them clear the optimiser and
     restart the schedule. Within a seed they share their initial weights and the order in which data arrives.
     """
-    with _only_warnings():
+    with only_warnings():
         cli = _CompareCLI(
             list(args),
             run=False,

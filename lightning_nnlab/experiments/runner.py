@@ -1,5 +1,6 @@
 """One run from one config: LightningCLI, with what the data already knows filled in."""
 
+import logging
 import os
 import warnings
 from collections.abc import Iterator
@@ -32,6 +33,17 @@ def quiet_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", f"(?s).*({'|'.join(_NOISE)})")
         yield
+
+
+@contextmanager
+def only_warnings() -> Iterator[None]:
+    """Hide what Lightning announces for each Trainer."""
+    logging.disable(logging.INFO)
+    try:
+        with quiet_warnings():
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _refuse_repeated_keys(node: yaml.Node | None, file: str) -> None:

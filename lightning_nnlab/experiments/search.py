@@ -23,8 +23,7 @@ from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
 from lightning_nnlab._trainer.namespaces import Callback
-from lightning_nnlab.experiments.compare import _only_warnings
-from lightning_nnlab.experiments.runner import NnlabCLI
+from lightning_nnlab.experiments.runner import NnlabCLI, only_warnings
 from lightning_nnlab.functional._checks import check_int
 
 if TYPE_CHECKING:
@@ -146,7 +145,7 @@ def search(args: Sequence[str]) -> "optuna.Study":
     from lightning_nnlab.experiments.search_space import Space
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    with _only_warnings():
+    with only_warnings():
         reader = _Reader(
             list(args), run=False, trainer_defaults={"devices": 1}, parser_kwargs={"prog": "nnlab search"}
         )

@@ -42,11 +42,6 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def in_backward() -> bool:
-    """Whether autograd is running, as it is when activation checkpointing repeats a forward pass."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def is_eager() -> bool:
     """Whether no compiler, tracer or transform is at work. Those need the formula, and cannot read values."""
     return not (torch.compiler.is_compiling() or torch._C._is_tracing() or in_transform())
