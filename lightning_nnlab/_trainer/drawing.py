@@ -136,9 +136,10 @@ def _as_it_is(batch: Any) -> Any:
 
 def _detached(dataset: Any) -> Any:
     """A shallow copy, so that a file which it opens on first use is not handed down to training's workers."""
-    twin = object.__new__(type(dataset)) if isinstance(dataset, data.Dataset) else dataset
-    if twin is not dataset:
-        vars(twin).update(vars(dataset))
+    if not isinstance(dataset, data.Dataset) or hasattr(type(dataset), "__del__"):
+        return dataset  # a copy's end could close the files that the two share
+    twin = object.__new__(type(dataset))
+    vars(twin).update(vars(dataset))
     if isinstance(twin, data.Subset):
         twin.dataset = _detached(twin.dataset)
     elif isinstance(twin, data.ConcatDataset):

@@ -16,7 +16,7 @@ class _Interlude:
 
     def __init__(self, method: Callable[..., Any], patched: bool) -> None:
         self.method, self.patched = method, patched
-        self.actions: list[Callable[..., None]] = []
+        self.actions: list[Callable[..., object]] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for action in self.actions:
@@ -25,7 +25,7 @@ class _Interlude:
 
 
 @contextmanager
-def _before(owner: object, name: str, action: Callable[..., None]) -> Iterator[None]:
+def _before(owner: object, name: str, action: Callable[..., object]) -> Iterator[None]:
     own = vars(owner)
     if not isinstance(interlude := own.get(name), _Interlude):
         interlude = own[name] = _Interlude(getattr(owner, name), name in own)
@@ -55,6 +55,6 @@ def before_validation(trainer: Trainer, action: Callable[[], None]) -> AbstractC
     return _before(trainer.fit_loop.epoch_loop.val_loop, "run", action)
 
 
-def after_training(trainer: Trainer, action: Callable[[], None]) -> AbstractContextManager[None]:
+def after_training(trainer: Trainer, action: Callable[[], object]) -> AbstractContextManager[None]:
     """Call `action()` after every `on_train_end`, while the model is still on its device."""
     return _before(trainer.strategy, "on_train_end", action)

@@ -203,7 +203,7 @@ def _set_gradients_aside(trainer: Trainer, stack: ExitStack) -> list[Tensor]:
     for parameter in parameters:
         stack.callback(setattr, parameter, "grad", None if parameter.grad is None else parameter.grad.clone())
         parameter.grad = None
-    return parameters  # type: ignore[return-value]
+    return parameters
 
 
 def validation_metrics(trainer: Trainer) -> dict[str, Tensor]:

@@ -151,7 +151,7 @@ class RecalibrateBatchNorm(NNLabCallback):
     def _sources(self, trainer: Trainer) -> list[drawing.Source] | None:
         if self.run.get("load") is not (load := loop.current_load(trainer)):
             self.run.update(load=load, sources=drawing.sources(trainer))
-        return self.run["sources"]  # type: ignore[no-any-return]
+        return self.run["sources"]
 
     def _validate_stale(self, trainer: Trainer) -> None:
         if self.compare is None or trainer.fit_loop.epoch_loop.val_loop.restarting:

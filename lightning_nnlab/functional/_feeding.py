@@ -31,10 +31,10 @@ def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
             result[key] = map_tensors(value, function)
         return result
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        result = copy.copy(batch)  # type: ignore[assignment]
+        record = copy.copy(batch)
         for field in dataclasses.fields(batch):
-            object.__setattr__(result, field.name, map_tensors(getattr(batch, field.name), function))
-        return result
+            object.__setattr__(record, field.name, map_tensors(getattr(batch, field.name), function))
+        return record
     return batch.clone() if hasattr(batch, "clone") else batch  # a graph, say
 
 

@@ -20,8 +20,8 @@ from lightning_nnlab.functional._modules import named_layers
 from lightning_nnlab.functional._random import borrowed_rng
 
 T = TypeVar("T")
-Observer = Callable[[str, int, Tensor], None]
-"""Gets a layer's name, the batch's number and the layer's input."""
+Observer = Callable[[str, Tensor], None]
+"""Gets a layer's name and its input."""
 
 _PROBED_VALUES = 256
 
@@ -216,7 +216,7 @@ class Passes:
                 spots = torch.arange(0, x.numel(), x.numel() // _PROBED_VALUES | 1, device=x.device)
                 self._probes[call] = x.take(spots)
             if x.numel():
-                self._see(self._names[layer], self._number, x.detach())
+                self._see(self._names[layer], x.detach())
         if call == self._target and not self._sharded:
             raise Stop
 

@@ -20,6 +20,10 @@ _LONGEST_SEARCHED = 64  # a longer list holds data, and not transforms
 class Snapshot(ExitStack):
     """Notes state now, and restores it on `close()`. Containers and tensors keep their identity."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._searched: set[int] = set()
+
     def module(self, model: nn.Module) -> "Snapshot":
         """Modes, buffers, metrics and plain attributes, and frozen weights such as a momentum encoder's."""
         frozen = [p for p in model.parameters() if not p.requires_grad and not nn.parameter.is_lazy(p)]
@@ -71,7 +75,8 @@ class Snapshot(ExitStack):
             self.callback(setattr, root.bit_generator, "state", copy.deepcopy(root.bit_generator.state))
         elif type(root) is random.Random:
             self.callback(root.setstate, root.getstate())
-        elif depth and not isinstance(root, type):
+        elif depth and not isinstance(root, type) and id(root) not in self._searched:
+            self._searched.add(id(root))
             inner = root if isinstance(root, (dict, list, tuple)) else getattr(root, "__dict__", ())
             if len(inner) <= _LONGEST_SEARCHED:
                 for item in list(inner.values() if isinstance(inner, dict) else inner):

@@ -1,5 +1,6 @@
 """Initialising filters from a covariance (Maennel et al. 2020, arXiv 2006.10455)."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing
@@ -223,7 +224,7 @@ def align_to_data_(
     generators: dict[str, torch.Generator] = {}
     settled: set[str] = set()
 
-    def see(name: str, number: int, x: Tensor) -> None:
+    def see(name: str, x: Tensor) -> None:
         x = whole(x)
         if counted and name not in settled:
             generator = generators.setdefault(name, keyed_generator("aligned", name))
@@ -257,13 +258,13 @@ def align_to_data_(
     return list(editor.before)
 
 
-def _patches(layer: Filtering, x: Tensor, generator: torch.Generator) -> Tensor:
+def _patches(layer: Any, x: Tensor, generator: torch.Generator) -> Tensor:
     """A few from each sample, drawn sample by sample so that they do not depend on the size of the batch."""
     linear = isinstance(layer, nn.Linear)
-    if x.ndim <= (2 if linear else len(layer.kernel_size) + 1):  # type: ignore[arg-type]
+    if x.ndim <= (2 if linear else len(layer.kernel_size) + 1):
         return input_patches(layer, x).cpu()
-    width = layer.in_features if linear else layer.in_channels * torch.Size(layer.kernel_size).numel()  # type: ignore[arg-type,operator]
-    limit = _PATCHES_PER_SAMPLE[width <= _EXACT_WIDTH]  # type: ignore[operator]
+    width = layer.in_features if linear else layer.in_channels // layer.groups * math.prod(layer.kernel_size)
+    limit = _PATCHES_PER_SAMPLE[width <= _EXACT_WIDTH]
     return torch.cat([input_patches(layer, sample, limit, generator) for sample in x.split(1)], 1).cpu()
 
 

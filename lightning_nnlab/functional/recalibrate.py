@@ -4,7 +4,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -163,52 +163,56 @@ def _layer_by_layer(layers: Layers, passes: Passes) -> dict[str, Moments]:
 
     A layer that is called twice also shapes its own later inputs. Then the sweeps go on to the fixed point.
     """
-    by_round: dict[str, dict[int, Moments]] = defaultdict(dict)
+    by_round: dict[str, dict[int, Moments]] = {}
     seen: dict[str, list[Moments]] = defaultdict(list)
     found: dict[str, Moments] = {}
+    dtypes = {layer.running_mean.dtype for layer in layers.values()}
     precision, step, last = 0.0, 1.0, math.inf
 
-    def see(name: str, number: int, x: Tensor) -> None:
+    def see(name: str, x: Tensor) -> None:
         seen[name].append(moments(whole(x)))
         dtypes.add(x.dtype)
 
     def collect() -> tuple[dict[str, Moments], float]:
         part = {name: pooled(seen.pop(name)).cpu() for name in list(seen)}
-        return part, max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+        return part, max(torch.finfo(dtype).eps for dtype in dtypes)
 
-    dtypes = {layer.running_mean.dtype for layer in layers.values()}
+    def settle(name: str, at: int, parts: list[Moments]) -> float:
+        """Pool this round with the layer's others, and return how far that is from what the layer had."""
+        by_round.setdefault(name, {})[at] = pooled(parts)
+        new, layer = pooled(by_round[name].values()), layers[name]
+        if not (new.mean + new.variance).isfinite().all():
+            _check(name, layer, new)
+        old = found.get(name, new)
+        share = step if len(by_round[name]) > 1 else 1.0
+        found[name] = Moments(
+            new.values, old.mean.lerp(new.mean, share), old.variance.lerp(new.variance, share)
+        )
+        write_statistics(layer, found[name])
+        return _distance(old, new, layer.eps)
+
     for sweep in range(_MAX_SWEEPS):
         change, rounds = 0.0, defaultdict(list)
-        seen.clear()
-        for at, parts in enumerate(passes.sweep(see, collect)):
-            precision = max(precision, *(eps for _, eps in parts))
-            for name in dict.fromkeys(name for part, _ in parts for name in part):
-                rounds[name].append(at)
-                by_round[name][at] = pooled(part[name] for part, _ in parts if name in part)
-                new, layer = pooled(by_round[name].values()), layers[name]
-                if not (new.mean + new.variance).isfinite().all():
-                    _check(name, layer, new)
-                if name in found and sweep:
-                    old = found[name]
-                    change = max(change, _distance(old, new, layer.eps))
-                    if len(by_round[name]) > 1:
-                        new = Moments(
-                            new.values, old.mean.lerp(new.mean, step), old.variance.lerp(new.variance, step)
-                        )
-                found[name] = new
-                write_statistics(layer, new)
+        with closing(passes.sweep(see, collect)) as results:
+            for at, parts in enumerate(results):
+                precision = max(precision, *(eps for _, eps in parts))
+                for name in dict.fromkeys(name for part, _ in parts for name in part):
+                    rounds[name].append(at)
+                    change = max(change, settle(name, at, [part[name] for part, _ in parts if name in part]))
         # A model that routes by its data may have moved a layer to other rounds.
-        by_round = defaultdict(dict, {x: {at: by_round[x][at] for at in rounds[x]} for x in rounds})
+        by_round = {name: {at: by_round[name][at] for at in rounds[name]} for name in rounds}
         found = {name: found[name] for name in rounds}
-        if all(len(at) == 1 for at in rounds.values()) and not sweep:
-            return found
-        if sweep and change <= max(1e-9, min(8 * precision, max(precision, 1e-4))):
+        if not sweep:
+            if all(len(at) == 1 for at in rounds.values()):
+                return found
+            continue
+        if change <= max(1e-9, min(8 * precision, max(precision, 1e-4))):
             return found
         if change > 0.7 * last:  # it is swinging about the fixed point
             step = max(step / 2, 0.125)
-        last = change or math.inf
+        last = change
     warnings.warn(
-        f"shared BatchNorm layers still moved by {change:.1g}σ after {_MAX_SWEEPS} sweeps", stacklevel=4
+        f"shared BatchNorm layers still moved by {change:.1g}σ after {_MAX_SWEEPS} sweeps", stacklevel=5
     )
     return found
 

@@ -4,9 +4,9 @@ from pytorch_lightning.callbacks import EMAWeightAveraging, LearningRateFinder, 
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from lightning_nnlab.callbacks.aligned_init import AlignedInit
+from lightning_nnlab import AlignedInit
+from lightning_nnlab.functional import aligned_init_
 from lightning_nnlab.functional._random import keyed_generator
-from lightning_nnlab.functional.aligned_init import aligned_init_
 from tests import kit
 from tests.conformance import promises
 from tests.conformance.ranks_worker import still

@@ -7,7 +7,7 @@ from pytorch_lightning.callbacks import EMAWeightAveraging, ModelCheckpoint, Sto
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from lightning_nnlab.callbacks.recalibrate_batch_norm import RecalibrateBatchNorm
+from lightning_nnlab import RecalibrateBatchNorm
 from lightning_nnlab.functional import recalibrate_batch_norm
 from tests import kit
 from tests.conformance import promises

@@ -11,8 +11,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from lightning_nnlab import LabelNoise, ShrinkAndPerturb
-from lightning_nnlab.callbacks.warm_start_monitor import WarmStartMonitor
+from lightning_nnlab import LabelNoise, ShrinkAndPerturb, WarmStartMonitor
 from lightning_nnlab.functional import _weight_sample, corrupt_labels
 from tests import kit
 from tests.conformance.setups import DictNet, Stream

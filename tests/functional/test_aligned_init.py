@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from lightning_nnlab.functional import layer_alignment
+from lightning_nnlab.functional import aligned_init_, layer_alignment
 from lightning_nnlab.functional._filters import looks_trained
-from lightning_nnlab.functional.aligned_init import aligned_init_
 from tests import kit
 from tests.conformance import promises
 

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from lightning_nnlab.functional import _feeding
-from lightning_nnlab.functional.recalibrate import recalibrate_batch_norm
+from lightning_nnlab.functional import _feeding, recalibrate_batch_norm
 from lightning_nnlab.models.networks import BasicBlock
 from tests import kit
 from tests.conformance import promises

@@ -10,10 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler, SubsetRandomSampler, WeightedRandomSampler
 from torchmetrics import MeanMetric
 
+from lightning_nnlab import AlignedInit, RecalibrateBatchNorm, WarmStartMonitor
 from lightning_nnlab._trainer import drawing
-from lightning_nnlab.callbacks.aligned_init import AlignedInit
-from lightning_nnlab.callbacks.recalibrate_batch_norm import RecalibrateBatchNorm
-from lightning_nnlab.callbacks.warm_start_monitor import WarmStartMonitor
 from tests import kit
 from tests.conformance import promises
 from tests.conformance.catalogue import MONITORS, build

@@ -13,9 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from lightning_nnlab.callbacks.aligned_init import AlignedInit
-from lightning_nnlab.callbacks.recalibrate_batch_norm import RecalibrateBatchNorm
-from lightning_nnlab.callbacks.warm_start_monitor import WarmStartMonitor
+from lightning_nnlab import AlignedInit, RecalibrateBatchNorm, WarmStartMonitor
 from lightning_nnlab.functional import recalibrate_batch_norm
 from tests import kit
 from tests.conformance import promises, ranks_worker
