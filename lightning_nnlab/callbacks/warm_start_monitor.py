@@ -49,7 +49,7 @@ class WarmStartMonitor(Monitor):
     }
 
     def __init__(
-        self, *, every_n_train_steps: int = 200, num_samples: int = 64, threshold: float = 3.0
+        self, *, every_n_train_steps: int = 200, num_samples: int = 64, threshold: float = 2.0
     ) -> None:
         super().__init__()
         self.every_n_train_steps = check_int("every_n_train_steps", every_n_train_steps, 1)

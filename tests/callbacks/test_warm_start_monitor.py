@@ -160,3 +160,22 @@ def test_damage_is_found_after_a_fitted_round_and_not_after_a_shrink(seed, epoch
     assert [(x.kind, x.remedy) for x in monitor.findings] == [
         ("warm_start", "add ShrinkAndPerturb()")
     ] * damaged
+
+
+def mlp():
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def transformer():
+    block = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)
+    return nn.Sequential(nn.Flatten(1, 2), nn.Linear(8, 16), block, nn.Flatten(), nn.Linear(128, 10))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("shrink", [False, True])
+@pytest.mark.parametrize("net", [mlp, transformer])
+def test_the_finding_on_other_networks(net, shrink, seed):
+    module = kit.Net(net, lambda x: torch.optim.Adam(x.parameters(), 0.02), seed)
+    monitor, rounds = WarmStartMonitor(), Listed([range(64)] * 25 + [range(128)], kit.digits()[0], 64)
+    kit.fit(monitor, *[ShrinkAndPerturb()] * shrink, model=module, data=rounds, max_epochs=26, logger=False)
+    assert [x.kind for x in monitor.findings] == ["warm_start"] * (not shrink)
