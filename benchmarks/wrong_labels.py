@@ -15,6 +15,7 @@ import gzip
 import logging
 import statistics
 import tempfile
+import time
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -27,7 +28,7 @@ from PIL import Image
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
-from benchmarks._timing import interleave, print_ratios
+from benchmarks._timing import interleave, print_ratios, ratio
 from lightning_nnlab import MemorizationMonitor
 from lightning_nnlab.functional import corrupt_labels
 from lightning_nnlab.functional.sample_tracker import SampleTracker
@@ -186,10 +187,35 @@ def fashion(args):
     compare(images, true, lambda seed: corrupt_labels(true, args.noise, kind=args.kind, seed=seed), args)
 
 
+def clocked(monitor, seconds):
+    """Add the time spent in the monitor's hooks to `seconds[-1]`. Unlike a ratio of two fits, this hardly varies."""
+
+    def clock(hook):
+        def timed(*args, **kwargs):
+            start = time.perf_counter()
+            hook(*args, **kwargs)
+            seconds[-1] += time.perf_counter() - start
+
+        return timed
+
+    seconds.append(0.0)
+    for name in (
+        "train_start",
+        "train_batch_start",
+        "train_batch_end",
+        "train_epoch_end",
+        "train_end",
+        "fit_end",
+    ):
+        setattr(monitor, f"on_{name}", clock(getattr(monitor, f"on_{name}")))
+    return monitor
+
+
 def cost(args):
     """Fits of 100 steps, including the table and the pictures at their end."""
     from aum import AUMCalculator
 
+    inside = []
     images, labels = torch.randn(12_800, 3, 32, 32), torch.randint(10, (12_800,))
     with tempfile.TemporaryDirectory() as folder:
 
@@ -199,10 +225,13 @@ def cost(args):
 
         contenders = {
             "bare": lambda: fit(images, labels, 1, 0, folder),
-            "MemorizationMonitor": lambda: fit(images, labels, 1, 0, folder, [MemorizationMonitor()]),
+            "MemorizationMonitor": lambda: fit(
+                images, labels, 1, 0, folder, [clocked(MemorizationMonitor(), inside)]
+            ),
             "aum": with_aum,
         }
-        print_ratios(interleave(contenders, args.rounds), "bare")
+        print_ratios(seconds := interleave(contenders, args.rounds), "bare")
+    print(f"\nTime inside the monitor's hooks ÷ bare: {ratio(inside[1:], seconds['bare'])}")
 
 
 def memory(args):

@@ -16,6 +16,7 @@ _FIT_ELEMENTS = 2**19
 _SAMPLES_PER_CLASS = 15
 _SHARPEN = 2.0  # a network trained on noisy labels is less sure of the true class than it could be
 _MOST_DOUBT = 0.18
+_FEW_MISTAKES = 0.01
 
 
 class LabelScores(NamedTuple):
@@ -147,6 +148,9 @@ def _noise_rate(disputed: Tensor, sureness: Tensor) -> float:
 
     hits, among = beyond(0.75 * math.sqrt(doubt))
     estimate = hits / among
+    # The disputes that noise does not explain are its real error rate, which an overconfident one understates.
+    if (mistakes := int(disputed.count_nonzero()) / len(disputed) - estimate) > _FEW_MISTAKES:
+        doubt = max(doubt, mistakes)
     hits, among = beyond(min(0.8, 3.5 * math.sqrt(doubt)))
     # Less sampling noise, and less the mistakes that a weak classifier makes even here.
     certain = (hits - 1.5 * math.sqrt(hits)) / among - 1.5 * doubt**2
