@@ -25,6 +25,7 @@ import lightning_nnlab as lab
 from benchmarks._timing import interleave, ratio
 from lightning_nnlab.data.images import TensorImages, collate
 from lightning_nnlab.functional._capture import Capture
+from lightning_nnlab.functional._signal_trace import SignalTrace
 from lightning_nnlab.models.networks import mlp, reference_resnet
 
 CORE = {
@@ -34,7 +35,9 @@ CORE = {
     "AlignmentMonitor": lab.AlignmentMonitor,
     "BatchNormMonitor": lab.BatchNormMonitor,
 }
-GROUPS = {"core": lambda: [make() for make in CORE.values()]} | {x: lambda x=x: [CORE[x]()] for x in CORE}
+SINGLE = CORE | {x: getattr(lab, x) for x in ("SignalMonitor", "MemorizationMonitor", "WarmStartMonitor")}
+GROUPS = {"core": lambda: [make() for make in CORE.values()], "monitors": lab.recommended_monitors}
+GROUPS |= {name: lambda make=make: [make()] for name, make in SINGLE.items()}
 
 
 class Classifier(pl.LightningModule):
@@ -87,6 +90,7 @@ def main() -> None:
     data = TensorImages(torch.randint(256, (count, *shape), dtype=torch.uint8), torch.randint(10, (count,)))
     watch = Stopwatch()
     watch.wrap(Capture, "observe")
+    watch.wrap(SignalTrace, "_safely")
     watch.wrap(lab.LabelNoise, "_edit")
     for kind in {type(callback) for group in GROUPS.values() for callback in group()}:
         for name in dir(pl.Callback):

@@ -20,7 +20,17 @@ from lightning_nnlab.data import ImageFolderData
 from lightning_nnlab.models import ImageClassifier
 
 SIZES, EPOCHS = [2000, 4000], 12
-SETTINGS = [(1, 0), (0, 1), (0.6, 0.01), (0.3, 0.01), (0.3, 0.1), (0.1, 0.01), (0.1, 0.1)]
+SETTINGS = [
+    (1, 0),
+    (0, 1),
+    (0.6, 0.01),
+    (0.5, 0.01),
+    (0.4, 0.1),
+    (0.3, 0.01),
+    (0.3, 0.1),
+    (0.1, 0.01),
+    (0.1, 0.1),
+]
 
 
 def build(network: str) -> ImageClassifier:

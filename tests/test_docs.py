@@ -35,5 +35,6 @@ def test_snippets(page):
     "path", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda x: x.name
 )
 def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", path.read_text(encoding="utf-8"))
+    prose = re.sub(r"```.*?```", "", path.read_text(encoding="utf-8"), flags=re.S)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", prose)
     assert not [target for target in targets if not (path.parent / target).exists()]

@@ -48,7 +48,7 @@ def _panel(panel: Panel) -> "Image":
         return math.isfinite(value) and (value > 0 or not log)
 
     def write(words: str, x: float, y: float, align: float = 0) -> int:
-        stamp = _stamp(words)
+        stamp = lettering(words)
         picture.paste(stamp, (round(x - align * stamp.width), round(y - stamp.height / 2)))
         return stamp.width
 
@@ -113,7 +113,7 @@ def _axis(
 
 
 @lru_cache(maxsize=512)
-def _stamp(words: str) -> "Image":
+def lettering(words: str) -> "Image":
     from PIL import Image, ImageDraw
 
     stamp = Image.new("L", (math.ceil(_font().getlength(words)) + 1, 16), 247)

@@ -207,7 +207,7 @@ def fetch_as_trained(
     trainer: Trainer, found: Sequence[Source], position: int, chosen: list[list[int]]
 ) -> list[Any]:
     """A loader's batches with `LabelNoise`'s labels, and without its taking note of them."""
-    source, tap = found[position], samples._TAPS.get(trainer)
+    source, tap = found[position], samples.existing_tap(trainer)
     editors = [] if tap is None else [editor for editor in tap.editors if editor is not None]
     if tap is None or not editors:
         return source.fetch(chosen)

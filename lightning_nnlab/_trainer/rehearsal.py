@@ -59,12 +59,6 @@ def _idle(lookup: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return [_Idle(x) for x in found] if isinstance(found, list) else found and _Idle(found)
 
 
-def visitor(trainer: Trainer) -> Callable[[dict[str, nn.Module]], Iterator[tuple[str, nn.Module]]]:
-    """`sharding.editable`, safe before the first forward pass: FSDP1 takes the first unit used for the root."""
-    getattr(trainer.model, "check_is_root", _nothing)()
-    return partial(sharding.editable, trainer)
-
-
 def obstacle(trainer: Trainer) -> str | None:
     """Why the module's step cannot be rehearsed, if it cannot."""
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:

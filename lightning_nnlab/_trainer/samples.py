@@ -25,7 +25,7 @@ from lightning_nnlab.functional._random import derive_seed
 from lightning_nnlab.functional.label_noise import Integers
 
 _NO_IDS = "the samples have no ids: they come from a stream, or collate_fn reorders them in a way that cannot be traced"
-_ID_NAMES = ("sample_id", "id", "idx", "index", "uid", "__key__")
+ID_NAMES = ("sample_id", "id", "idx", "index", "uid", "__key__")
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Samples:
         """Each row's identity: the batch's `field` if that is given, else `keys`, else a field with a usual name."""
         if field is None and self.keys is not None:
             return self.keys
-        for name in _ID_NAMES if field is None else [field]:
+        for name in ID_NAMES if field is None else [field]:
             if (path := batches.find(self.original, name)) is not None:
                 value = batches.get(self.original, path)
                 if (numbers := batches.as_tensor(value)) is None:
@@ -84,6 +84,10 @@ def tap(trainer: Trainer, editor: Editor | None = None) -> Iterator["SampleTap"]
         shared.editors.remove(editor)
         if not shared.editors:
             _TAPS.pop(trainer).remove()
+
+
+def existing_tap(trainer: Trainer) -> "SampleTap | None":
+    return _TAPS.get(trainer)
 
 
 class SampleTap:

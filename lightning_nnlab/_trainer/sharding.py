@@ -7,11 +7,11 @@ from typing import Any, cast
 from pytorch_lightning import Trainer
 from torch import nn
 
-from lightning_nnlab.functional._modules import fsdp1_units
+from lightning_nnlab.functional import _modules
 
 
 def _fsdp1_units(trainer: Trainer) -> list[Any]:
-    return fsdp1_units(cast(nn.Module, trainer.model))
+    return _modules.fsdp1_units(cast(nn.Module, trainer.model))
 
 
 def _fsdp2_units(trainer: Trainer) -> list[nn.Module]:
@@ -24,7 +24,7 @@ def _fsdp2_units(trainer: Trainer) -> list[nn.Module]:
 
 
 def is_sharded(trainer: Trainer) -> bool:
-    return bool(_fsdp1_units(trainer) or _fsdp2_units(trainer))
+    return _modules.is_sharded(cast(nn.Module, trainer.model))
 
 
 def reshard(trainer: Trainer) -> None:
@@ -39,6 +39,8 @@ def editable(trainer: Trainer, layers: dict[str, nn.Module]) -> Iterator[tuple[s
     Under FSDP2 they are DTensors. FSDP1 gathers one unit at a time, so all ranks must iterate together.
     """
     reshard(trainer)
+    for outermost in _fsdp1_units(trainer)[:1]:
+        outermost.check_is_root()  # before any forward pass, FSDP1 takes the first unit used for the root
     owners = {layer: unit for unit in _fsdp1_units(trainer) for layer in unit.modules()}  # the innermost wins
     groups: dict[Any, list[tuple[str, nn.Module]]] = {}
     for name, layer in layers.items():

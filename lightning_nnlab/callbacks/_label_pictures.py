@@ -62,7 +62,7 @@ def suspects(table: LabelIssues, data: dict[int, Any], holders: Sequence[Any]) -
         given, suggested = (_name(names, int(column[at])) for column in (table.given, table.suggested))
         number = f"#{int(table.index[at])}" + ("" if table.flagged[at] else " unflagged")
         for line, words in enumerate([number, f"given {given}", f"likely {suggested}"]):
-            stamp = charts._stamp(words)
+            stamp = charts.lettering(words)
             stamp = Image.frombytes("L", stamp.size, stamp.tobytes().translate(_WHITEN))
             sheet.paste(
                 stamp.crop((0, 0, min(stamp.width, width - 3), _LINE)), (left, top + _SIDE + line * _LINE)

@@ -199,7 +199,7 @@ class LabelWatch:
 
     def _note_names(self, part: samples.Samples, field: batches.Field, ids: Tensor) -> None:
         """String ids are followed by their hashes, and the report needs the strings."""
-        for name in samples._ID_NAMES if field is None else [field]:
+        for name in samples.ID_NAMES if field is None else [field]:
             if (path := batches.find(part.original, name)) is not None:
                 if batches.as_tensor(value := batches.get(part.original, path)) is None:
                     names = [value] if isinstance(value, str) else map(str, value)

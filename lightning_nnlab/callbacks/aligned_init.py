@@ -88,7 +88,7 @@ class AlignedInit(NNLabCallback):
         self.log_scalars(trainer, {"layers": len(self.state["layers"])})
 
     def _align(self, trainer: Trainer, batch: Any) -> list[str]:
-        model, visit = trainer.lightning_module, rehearsal.visitor(trainer)
+        model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
         sharding.reshard(trainer)
         layers = aligned_init.changeable(model, self.modules, visit, optimizers.untrained(trainer))
         if not self.overwrite:

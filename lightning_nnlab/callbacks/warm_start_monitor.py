@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from pytorch_lightning import LightningModule, Trainer
 
-from lightning_nnlab._trainer import batches, drawing, interludes, loop, ranks, rehearsal
+from lightning_nnlab._trainer import batches, drawing, interludes, loop, ranks, rehearsal, sharding
 from lightning_nnlab._trainer.arrival import Arrivals
 from lightning_nnlab._trainer.base import peers
 from lightning_nnlab._trainer.charts import Panel
@@ -105,7 +105,7 @@ class WarmStartMonitor(Monitor):
                 state.update(arrivals=[*state["arrivals"][-999:], step], due=step + 1, opening=None, start={})
                 run.update(before=next(iter(run["recent"]), None), recent=[])
                 with self.guarded():
-                    model, visit = trainer.lightning_module, rehearsal.visitor(trainer)
+                    model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
                     state["start"] = _weight_sample.sample(model, _weight_sample.quotas(model, visit), visit)
         # Data that is streamed or replaced cannot be read again once it is old.
         if state["data"].get("version"):
@@ -214,7 +214,7 @@ class WarmStartMonitor(Monitor):
         start, layers = self.state["start"], {}
         with self.guarded():
             counts = {name: len(values) for name, values in start.items()}
-            now = _weight_sample.sample(trainer.lightning_module, counts, rehearsal.visitor(trainer))
+            now = _weight_sample.sample(trainer.lightning_module, counts, partial(sharding.editable, trainer))
             if now:
                 pairs = torch.cat([start[name].cpu() for name in now]), torch.cat(list(now.values()))
                 figures = figures | {"weight_correlation": _weight_sample.correlation(*pairs)}

@@ -29,6 +29,16 @@ def fsdp1_units(model: nn.Module) -> list[Any]:
     return [] if fsdp is None else fsdp.FullyShardedDataParallel.fsdp_modules(model)
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Whether a forward pass waits for other ranks, so that all must make the same ones, to the end."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    kinds = () if fsdp is None else (fsdp.FullyShardedDataParallel, fsdp.FSDPModule)
+    return any(isinstance(layer, kinds) for layer in model.modules()) or any(
+        hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened")
+        for parameter in model.parameters()
+    )
+
+
 def check_selector(modules: Selector) -> tuple[str | type[nn.Module], ...] | None:
     """Return `modules` as a tuple of patterns and types, or `None`."""
     if modules is None:
@@ -91,3 +101,12 @@ def whole(tensor: Any) -> Tensor:
     """The tensor, detached. A sharded one is gathered, which every rank must do together."""
     tensor = tensor.detach()
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def laid_out_like(parameter: Any, value: Tensor) -> Tensor:
+    """The inverse of `whole`: this rank's part of a full `value` that every rank holds."""
+    if not hasattr(parameter, "device_mesh"):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)

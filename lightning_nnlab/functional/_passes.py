@@ -4,7 +4,6 @@ Every round runs each batch up to its next chosen layer, and stops it there. A m
 been through is not run again: its output is replayed. So a sweep costs little more than one pass, at any depth.
 """
 
-import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_nnlab.functional._capture import in_backward, unobserved
 from lightning_nnlab.functional._feeding import Forward, cloned, held, tensors_in
-from lightning_nnlab.functional._modules import named_layers
+from lightning_nnlab.functional._modules import is_sharded, named_layers
 from lightning_nnlab.functional._random import borrowed_rng
 
 T = TypeVar("T")
@@ -52,16 +51,6 @@ def everywhere(action: Callable[[], T], sync: bool) -> list[T]:
         if message is not None:
             raise RuntimeError(f"rank {rank} failed with {message}")
     return [result for result, _ in outcomes]
-
-
-def is_sharded(model: nn.Module) -> bool:
-    """Whether a forward pass waits for other ranks, so that all must make the same ones, to the end."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    kinds = () if fsdp is None else (fsdp.FullyShardedDataParallel, fsdp.FSDPModule)
-    return any(isinstance(layer, kinds) for layer in model.modules()) or any(
-        hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened")
-        for parameter in model.parameters()
-    )
 
 
 def hold(batches: Iterable[Any], sync: bool) -> list[Any]:

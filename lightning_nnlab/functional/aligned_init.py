@@ -14,7 +14,7 @@ from lightning_nnlab.functional import _feeding
 from lightning_nnlab.functional._checks import check_choice
 from lightning_nnlab.functional._feeding import Forward
 from lightning_nnlab.functional._filters import TRANSFERS, looks_trained, reshaped
-from lightning_nnlab.functional._modules import Selector, listing, named_layers, select, whole
+from lightning_nnlab.functional._modules import Selector, laid_out_like, listing, named_layers, select, whole
 from lightning_nnlab.functional._moments import moments, pooled
 from lightning_nnlab.functional._passes import Passes, everywhere, hold
 from lightning_nnlab.functional._random import keyed_generator
@@ -165,12 +165,7 @@ class _Editor:
 
 @torch.no_grad()
 def _assign(weight: Any, value: Tensor) -> None:
-    value = value.to(weight.device, weight.dtype)
-    if hasattr(weight, "device_mesh"):
-        from torch.distributed.tensor import distribute_tensor
-
-        value = distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None)
-    weight.copy_(value)
+    weight.copy_(laid_out_like(weight, value.to(weight.device, weight.dtype)))
 
 
 def align_like_(

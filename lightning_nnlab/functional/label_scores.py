@@ -148,11 +148,17 @@ def _noise_rate(disputed: Tensor, sureness: Tensor) -> float:
 
     hits, among = beyond(0.75 * math.sqrt(doubt))
     estimate = hits / among
+
+    def borne_out(errors: float) -> float:
+        hits, among = beyond(min(0.8, 3.5 * math.sqrt(errors)))
+        # Less sampling noise, and less the mistakes that a weak classifier makes even here.
+        certain = (hits - 1.5 * math.sqrt(hits)) / among - 1.5 * errors**2
+        # Training on a wrong label makes the network less sure, so the surest hold under half their share of them.
+        return max(0.0, min(estimate, 2.25 * certain))
+
     # The disputes that noise does not explain are its real error rate, which an overconfident one understates.
-    if (mistakes := int(disputed.count_nonzero()) / len(disputed) - estimate) > _FEW_MISTAKES:
-        doubt = max(doubt, mistakes)
-    hits, among = beyond(min(0.8, 3.5 * math.sqrt(doubt)))
-    # Less sampling noise, and less the mistakes that a weak classifier makes even here.
-    certain = (hits - 1.5 * math.sqrt(hits)) / among - 1.5 * doubt**2
-    # Training on a wrong label makes the network less sure, so the surest hold under half their share of them.
-    return max(0.0, min(estimate, 2.25 * certain))
+    # If most of the noise goes away once that is allowed for, it was those errors.
+    mistakes = int(disputed.count_nonzero()) / len(disputed) - estimate
+    rate = borne_out(doubt)
+    strict = borne_out(mistakes) if mistakes > max(doubt, _FEW_MISTAKES) else rate
+    return strict if strict < rate / 2 else rate

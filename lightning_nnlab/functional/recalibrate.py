@@ -16,9 +16,9 @@ from lightning_nnlab.functional import _feeding
 from lightning_nnlab.functional._capture import eager
 from lightning_nnlab.functional._checks import check_number
 from lightning_nnlab.functional._feeding import Forward
-from lightning_nnlab.functional._modules import Selector, listing, select, whole
+from lightning_nnlab.functional._modules import Selector, is_sharded, listing, select, whole
 from lightning_nnlab.functional._moments import Moments, moments, pooled, quick_moments
-from lightning_nnlab.functional._passes import Passes, Stop, everywhere, hold, is_sharded, padding
+from lightning_nnlab.functional._passes import Passes, Stop, everywhere, hold, padding
 from lightning_nnlab.functional._preserve import Snapshot
 from lightning_nnlab.functional._random import borrowed_rng
 

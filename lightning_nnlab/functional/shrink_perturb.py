@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_nnlab.functional._checks import check_choice, check_int, check_number
 from lightning_nnlab.functional._fresh import FreshValues, initialisable
-from lightning_nnlab.functional._modules import Selector, select, whole
+from lightning_nnlab.functional._modules import Selector, laid_out_like, select, whole
 from lightning_nnlab.functional._random import keyed_generator
 
 Noise = Literal["init", "gaussian"] | Callable[..., Any]
@@ -138,12 +138,7 @@ def _scale_and_add_(parameter: Any, shrink: float, term: Tensor | None) -> None:
     else:
         value.zero_()  # a diverged weight times 0 would stay NaN
     if term is not None:
-        term = term.to(value.device, value.dtype)
-        if hasattr(parameter, "device_mesh"):
-            from torch.distributed.tensor import distribute_tensor
-
-            term = distribute_tensor(term, parameter.device_mesh, parameter.placements, src_data_rank=None)
-        value.add_(term)
+        value.add_(laid_out_like(parameter, term.to(value.device, value.dtype)))
     if value is not parameter:
         parameter.copy_(value)
 

@@ -170,6 +170,16 @@ def scenarios(root, rank, world):
     for strategy in STRATEGIES if world > 1 else ["single"]:
         torch.manual_seed(100 + rank)
         yield run(f"event-{strategy}", strategy, build("ShrinkAndPerturb"), optimizers=still)
+        if world == 2:  # before any forward pass
+            at_start = [ShrinkAndPerturb(0.5, 0.0, when="fit_start")]
+            yield run(
+                f"start-{strategy}",
+                strategy,
+                at_start,
+                optimizers=still,
+                num_sanity_val_steps=0,
+                max_epochs=1,
+            )
         if world == 3:
             continue
         yield run(f"still-{strategy}", strategy, build(*CALLBACKS), optimizers=still)

@@ -66,6 +66,13 @@ def test_every_callback_works_and_the_ranks_agree(runs, scenario):
 
 
 @every_strategy
+def test_an_event_before_any_forward_pass(runs, strategy):
+    promises.assert_identical(
+        runs[2][0][f"start-{strategy}"]["weights"]["net.3"], kit.Net().net[3].weight / 2
+    )
+
+
+@every_strategy
 def test_monitors_change_nothing(runs, strategy):
     promises.assert_identical(*(runs[2][0][f"{x}-{strategy}"]["weights"] for x in ("all", "unwatched")))
 

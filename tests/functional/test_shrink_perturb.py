@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from lightning_nnlab.functional import shrink_and_perturb_, shrink_perturb
 from tests import kit
+from tests.conformance.promises import restoring_ctrl_c
 
 
 def noise_of(model, **options):
@@ -165,7 +166,8 @@ def test_ctrl_c_waits_for_the_last_layer(monkeypatch):
     )
     model = kit.conv_net()
     before = model[8].bias.detach().clone()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), restoring_ctrl_c():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
         shrink_and_perturb_(model, 0.5, 0.0)
     assert_close(model[8].bias, before / 2)
 
