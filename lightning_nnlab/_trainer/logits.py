@@ -65,7 +65,10 @@ def _reading(layer: nn.Module, reader: Any) -> Iterator[_StandIn]:
     """Show `reader` the layer's outputs. Readers share one stand-in, so they may leave in any order."""
     own, stand_in = vars(layer), _STAND_INS.setdefault(id(layer), _StandIn())
     if not stand_in.readers:
-        stand_in.__wrapped__, stand_in.replaced = layer.forward, "forward" in own
+        # Each lookup makes a new bound method, and torch 2.9 traces again when the one that it saw is freed.
+        if getattr(stand_in, "__wrapped__", None) != layer.forward:
+            stand_in.__wrapped__ = layer.forward
+        stand_in.replaced = "forward" in own
         own["forward"] = stand_in
     stand_in.readers.append(reader)
     try:

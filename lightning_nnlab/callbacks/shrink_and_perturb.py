@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, ClassVar, Literal
 
 from pytorch_lightning import LightningModule, Trainer
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_nnlab._trainer import loop, neighbours, optimizers, sharding
@@ -14,7 +15,14 @@ from lightning_nnlab.functional._capture import eager
 from lightning_nnlab.functional._checks import check_choice, check_int
 from lightning_nnlab.functional._modules import Selector, check_selector, listing, named_layers, select
 from lightning_nnlab.functional._random import derive_seed
-from lightning_nnlab.functional.shrink_perturb import PERTURB, SHRINK, Noise, check_arguments, shrink_layers_
+from lightning_nnlab.functional.shrink_perturb import (
+    PERTURB,
+    SHRINK,
+    Noise,
+    check_arguments,
+    default_shrink,
+    shrink_layers_,
+)
 
 _GENTLE = 0.95  # a periodic event that keeps this much is a regulariser, not the start of a new round
 _LONGEST_REFRESH = 100
@@ -27,7 +35,7 @@ class ShrinkAndPerturb(NNLabCallback):
     the optimiser state is cleared, the schedule restarts, and BatchNorm forgets its old statistics.
 
     Args:
-        shrink: The share of each weight that is kept.
+        shrink: The share of each weight that is kept. The default is 0.3, or 0.6 for a transformer.
         perturb: The scale of the noise.
         noise: `"init"` is a fresh initialisation of each layer, `"gaussian"` is N(0, 1). A function either
             initialises the one module that it is given, or takes no argument and builds a new model.
@@ -46,7 +54,7 @@ class ShrinkAndPerturb(NNLabCallback):
 
     def __init__(
         self,
-        shrink: float = SHRINK,
+        shrink: float | None = None,
         perturb: float = PERTURB,
         *,
         noise: Noise = "init",
@@ -58,6 +66,8 @@ class ShrinkAndPerturb(NNLabCallback):
         seed: int = 0,
     ) -> None:
         super().__init__()
+        self._chooses_shrink = shrink is None
+        shrink = SHRINK if shrink is None else shrink
         check_arguments(shrink, perturb, noise, seed)
         self.shrink, self.perturb, self.noise, self.seed = shrink, perturb, noise, seed
         self.when: str | list[int]
@@ -93,6 +103,10 @@ class ShrinkAndPerturb(NNLabCallback):
         """The step of each event so far (the last 1,000), on TensorBoard's axis."""
         return list(self.results()["events"])
 
+    def shrink_for(self, model: nn.Module) -> float:
+        """The share that an event keeps of this model's weights."""
+        return default_shrink(model) if self._chooses_shrink else self.shrink
+
     def trigger(self) -> None:
         """Ask for one event before the next optimiser step. Any one rank may call it."""
         self.results()["triggered"] = True
@@ -115,6 +129,7 @@ class ShrinkAndPerturb(NNLabCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
         select(pl_module, self.modules)
+        self.shrink = self.shrink_for(pl_module)
         self.run.update(pristine=optimizers.Pristine(trainer), arrivals=Arrivals(self.warn))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -142,7 +142,9 @@ def _configured_restart(cli: NnlabCLI) -> ShrinkAndPerturb:
     found = [each for each in _configured_callbacks(cli) if isinstance(each, ShrinkAndPerturb)]
     if len(found) > 1:
         raise ValueError(f"The comparison takes one ShrinkAndPerturb, but the config has {len(found)}")
-    return found[0] if found else ShrinkAndPerturb()
+    restart = found[0] if found else ShrinkAndPerturb()
+    restart.shrink = restart.shrink_for(cli.model)
+    return restart
 
 
 def _run(cli: NnlabCLI, data: ImageData, method: str, seed: int, into: Comparison, record: _Record) -> Run:

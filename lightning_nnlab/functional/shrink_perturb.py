@@ -16,7 +16,15 @@ from lightning_nnlab.functional._random import keyed_generator
 
 Noise = Literal["init", "gaussian"] | Callable[..., Any]
 Layers = dict[str, nn.Module]
-SHRINK, PERTURB = 0.3, 0.01
+SHRINK, PERTURB = 0.3, 0.01  # the measurements are in docs/callbacks/shrink-and-perturb.md
+_TRANSFORMER_SHRINK = 0.6
+
+
+def default_shrink(model: nn.Module) -> float:
+    """0.3, or 0.6 for a network with LayerNorm or RMSNorm and no BatchNorm. At 0.3 a transformer lost accuracy."""
+    kinds = " ".join({kind.__name__ for layer in model.modules() for kind in type(layer).__mro__})
+    per_token = "LayerNorm" in kinds or "RMSNorm" in kinds
+    return _TRANSFORMER_SHRINK if per_token and "BatchNorm" not in kinds else SHRINK
 
 
 def check_arguments(shrink: float, perturb: float, noise: Noise, seed: int) -> None:
@@ -31,7 +39,7 @@ def check_arguments(shrink: float, perturb: float, noise: Noise, seed: int) -> N
 
 def shrink_and_perturb_(
     model: nn.Module,
-    shrink: float = SHRINK,
+    shrink: float | None = None,
     perturb: float = PERTURB,
     *,
     noise: Noise = "init",
@@ -47,7 +55,7 @@ def shrink_and_perturb_(
 
     Args:
         model: The network.
-        shrink: The share of each weight that is kept.
+        shrink: The share of each weight that is kept. The default is 0.3, or 0.6 for a transformer.
         perturb: The scale of the noise.
         noise: `"init"` is a fresh initialisation of each layer, `"gaussian"` is N(0, 1). A function either
             initialises the one module that it is given, or takes no argument and builds a new model.
@@ -59,6 +67,7 @@ def shrink_and_perturb_(
     >>> shrink_and_perturb_(layer, 0.5, 0.0), layer.weight.item()
     (['weight'], 1.0)
     """
+    shrink = default_shrink(model) if shrink is None else shrink
     check_arguments(shrink, perturb, noise, seed)
     return shrink_layers_(model, select(model, modules), shrink, perturb, noise, seed)
 

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -60,7 +61,8 @@ def test_validation_checkpoints_and_the_final_model(neighbour, first, tmp_path):
         ModelCheckpoint(tmp_path / "saved", "{step}", save_top_k=-1, every_n_train_steps=5),
     ]
     kit.fit(*callbacks, *savers, model=module, **options)
-    saved = [torch.load(path)["state_dict"] for path in (tmp_path / "saved").iterdir()]
+    load = partial(torch.load, weights_only=False)  # torch 2.9's SWA schedule pickles a function
+    saved = [load(path)["state_dict"] for path in (tmp_path / "saved").iterdir()]
     assert len(saved) >= 5 and module.validated
     assert all(map(is_calibrated, [*saved, *module.validated, module.state_dict()]))
     assert not any(map(is_calibrated, [*bare.validated, bare.state_dict()]))

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
 
 from lightning_nnlab import ShrinkAndPerturb
+from lightning_nnlab.functional import shrink_and_perturb_
 from tests import kit
 from tests.conformance.promises import assert_identical
 from tests.conformance.setups import DictNet, Stream
@@ -47,6 +48,17 @@ def test_it_fires_once_for_each_arrival_within_a_fit():
     assert shrink.events == [4, 10] and kept(module) == pytest.approx(0.25)
     assert logs["shrink_and_perturb/events"] == {0: 0, 1: 0, 3: 0, 4: 1, 6: 1, 9: 1, 10: 2, 13: 2, 17: 2}
     assert [logs["shrink_and_perturb/samples"][step] for step in (3, 4, 9, 10)] == [32, 48, 48, 64]
+
+
+@pytest.mark.parametrize(
+    ("norm", "expected"), [(nn.BatchNorm1d, 0.3), (nn.Identity, 0.3), (nn.LayerNorm, 0.6)]
+)
+def test_the_default_keeps_more_of_a_transformer(norm, expected):
+    module = kit.Net(nn.Sequential(nn.Flatten(), norm(36), nn.Linear(36, 4)), still)
+    before = module.net[2].weight.detach().clone()
+    kit.fit(ShrinkAndPerturb(perturb=0.0, when="fit_start"), model=module, max_epochs=1)
+    shrink_and_perturb_(module, perturb=0.0)
+    assert_close(module.net[2].weight, expected**2 * before)
 
 
 def test_each_event_draws_new_noise():

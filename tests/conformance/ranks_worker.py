@@ -41,6 +41,10 @@ class CPUFSDP(FSDPStrategy):
             model, device_id=torch.device("cpu"), mixed_precision=self.mixed_precision_config, **self.kwargs
         )
 
+    def lightning_module_state_dict(self):
+        """Not offloaded: torch 2.9 frees a CPU tensor that it has "moved" to the CPU, and crashes."""
+        return self.model.state_dict()
+
 
 def units(module, recurse, **_):
     return recurse or isinstance(module, nn.Conv2d)
