@@ -35,8 +35,6 @@ class TracingCollate:
             return self.collate(samples)
         rows = [row for row, sample in enumerate(samples) if sample is not None]
         paths = _integer_fields(samples[rows[0]]) if rows else []
-        if not paths:
-            return self.collate(samples)
         batch = self.collate(list(samples))  # it may sort the list in place
         vectors = {path: vector.tolist() for path, vector in _vectors(batch).items()}
         columns = [[int(batches.get(samples[row], path)) for row in rows] for path in paths]
@@ -45,9 +43,21 @@ class TracingCollate:
             return batch if rows == unchanged else Reordered(batch, rows)
         order = self._trace(samples, paths, vectors)
         if order is None and not any(sorted(x) in map(sorted, vectors.values()) for x in columns):
-            order = rows  # the labels were recoded and not shuffled
+            # The labels are not integers, or were recoded.
+            order = None if self._rearranges(samples, vectors) else rows
         self._traced_in_order += 1 if order == unchanged else -math.inf
         return batch if order == unchanged else Reordered(batch, order)
+
+    def _rearranges(self, samples: list[Any], vectors: dict[Any, list[int]]) -> bool:
+        """Given the samples backwards, a function that keeps their order gives the same vectors backwards."""
+        try:
+            with borrowed_rng():
+                again = {path: x.tolist() for path, x in _vectors(self.collate(samples[::-1])).items()}
+        except Exception:  # the list is a whole batch's fields, and not its samples
+            return False
+        pairs = [(x, again[path]) for path, x in vectors.items() if sorted(x) == sorted(again.get(path, []))]
+        verdicts = [x[::-1] == y for x, y in pairs if x != x[::-1] and x != list(range(len(x)))]
+        return bool(verdicts) and not any(verdicts)
 
     def _trace(
         self, samples: list[Any], paths: list[batches.Path], vectors: dict[Any, list[int]]

@@ -154,6 +154,20 @@ def test_a_collate_function_that_rearranges_samples(collate):
     assert_noisy(run(DataLoader(samples(), 12, shuffle=True, collate_fn=collate), epochs=3).batches)
 
 
+@pytest.mark.parametrize("spell", [str, float])
+def test_labels_that_only_collate_turns_into_integers(spell):
+    """They cannot be traced, so a function that sorts them must be refused and not followed wrongly."""
+
+    def loader(collate):
+        data = samples(lambda x, y: (x, spell(y)))
+        return DataLoader(data, 12, True, collate_fn=lambda batch: collate([(x, int(y)) for x, y in batch]))
+
+    torch.manual_seed(0)
+    assert_noisy(run(loader(default_collate), epochs=3).batches)
+    with pytest.raises(ValueError, match="collate_fn reorders them"):
+        run(loader(by_length))
+
+
 def test_unreadable_samples_dropped_in_collate():
     data = [None if index % 5 == 0 else sample for index, sample in enumerate(samples())]
     loader = DataLoader(data, 12, True, collate_fn=lambda x: default_collate([s for s in x if s is not None]))
