@@ -1,7 +1,6 @@
 """Recomputing BatchNorm statistics: recalibrate_batch_norm against fvcore and torch's update_bn.
 
     python -m benchmarks.recalibrate correctness
-    python -m benchmarks.recalibrate speed
     python -m benchmarks.recalibrate accuracy CIFAR10_FOLDER --seeds 0 1 2
 
 The peer is `pip install fvcore`. It is given bare inputs and the right `num_iters`, except in the rows about those.
@@ -9,12 +8,10 @@ The peer is `pip install fvcore`. It is given bare inputs and the right `num_ite
 
 import argparse
 import copy
-import sys
 import warnings
 from collections import defaultdict
 from contextlib import suppress
 from functools import cache, partial
-from importlib import util
 from pathlib import Path
 
 import torch
@@ -22,19 +19,13 @@ from torch import nn
 from torch.optim.swa_utils import update_bn
 
 from benchmarks import _cifar
-from benchmarks._timing import interleave, print_ratios
+from benchmarks.speed.peers import one_file
 from lightning_nnlab.functional import recalibrate_batch_norm
-from lightning_nnlab.models.networks import reference_resnet
 
 
 @cache
 def precise_bn():
-    """fvcore's own file, loaded without the rest of the package and its dependencies."""
-    if (package := util.find_spec("fvcore")) is None:
-        sys.exit("This needs fvcore: pip install fvcore")
-    spec = util.spec_from_file_location("precise_bn", Path(package.origin).parent / "nn" / "precise_bn.py")
-    spec.loader.exec_module(module := util.module_from_spec(spec))
-    return module
+    return one_file("fvcore", "nn/precise_bn.py")
 
 
 def fvcore(model, batches):
@@ -172,24 +163,6 @@ def correctness(args):
         print(f"| {title} | {' | '.join(cells)} |")
 
 
-def speed(args):
-    from torchvision.models import resnet50
-
-    cases = [
-        ("Reference network, float32", reference_resnet, (16, 128, 3, 32, 32), False),
-        ("Reference network, bf16 channels-last", reference_resnet, (16, 128, 3, 32, 32), True),
-        ("ResNet-50, float32", resnet50, (4, 8, 3, 64, 64), False),
-    ]
-    for title, build, shape, mixed in cases:
-        layout = torch.channels_last if mixed else torch.contiguous_format
-        model = build().to(memory_format=layout)
-        batches = [x.contiguous(memory_format=layout) for x in torch.randn(shape)]
-        with torch.autocast("cpu", enabled=mixed):
-            seconds = interleave({name: partial(x, model, batches) for name, x in TOOLS.items()}, args.rounds)
-        print(f"\n{title}: {shape[0]} batches of {shape[1]}, {torch.get_num_threads()} thread(s)\n")
-        print_ratios(seconds, "fvcore")
-
-
 def accuracy(args):
     """Test accuracy after three epochs at a constant rate, with statistics from 1,024 training images."""
     train, test = _cifar.read(args.folder / "train", 5000), _cifar.read(args.folder / "test", 2000)
@@ -215,10 +188,9 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     commands = parser.add_subparsers(required=True)
-    parsers = {x: commands.add_parser(x.__name__) for x in (correctness, speed, accuracy)}
+    parsers = {x: commands.add_parser(x.__name__) for x in (correctness, accuracy)}
     for command, sub in parsers.items():
         sub.set_defaults(command=command)
-    parsers[speed].add_argument("--rounds", type=int, default=7)
     parsers[accuracy].add_argument("folder", type=Path)
     parsers[accuracy].add_argument("--seeds", type=int, nargs="+", default=[0])
     args = parser.parse_args()

@@ -2,7 +2,6 @@
 
     python -m benchmarks.wrong_labels cifar10n FOLDER LABELS.csv --labels random1 --seeds 0 1 2
     python -m benchmarks.wrong_labels fashion FOLDER --noise 0.2 --epochs 60 --seeds 0 1 2
-    python -m benchmarks.wrong_labels cost
     python -m benchmarks.wrong_labels memory
 
 The peers are `pip install aum==1.0.2 cleanlab==2.9.0`. aum sees the same run as the monitor. cleanlab gets what its
@@ -15,7 +14,6 @@ import gzip
 import logging
 import statistics
 import tempfile
-import time
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -28,7 +26,6 @@ from PIL import Image
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
-from benchmarks._timing import interleave, print_ratios, ratio
 from lightning_nnlab import MemorizationMonitor
 from lightning_nnlab.functional import corrupt_labels
 from lightning_nnlab.functional.sample_tracker import SampleTracker
@@ -187,53 +184,6 @@ def fashion(args):
     compare(images, true, lambda seed: corrupt_labels(true, args.noise, kind=args.kind, seed=seed), args)
 
 
-def clocked(monitor, seconds):
-    """Add the time spent in the monitor's hooks to `seconds[-1]`. Unlike a ratio of two fits, this hardly varies."""
-
-    def clock(hook):
-        def timed(*args, **kwargs):
-            start = time.perf_counter()
-            hook(*args, **kwargs)
-            seconds[-1] += time.perf_counter() - start
-
-        return timed
-
-    seconds.append(0.0)
-    for name in (
-        "train_start",
-        "train_batch_start",
-        "train_batch_end",
-        "train_epoch_end",
-        "train_end",
-        "fit_end",
-    ):
-        setattr(monitor, f"on_{name}", clock(getattr(monitor, f"on_{name}")))
-    return monitor
-
-
-def cost(args):
-    """Fits of 100 steps, including the table and the pictures at their end."""
-    from aum import AUMCalculator
-
-    inside = []
-    images, labels = torch.randn(12_800, 3, 32, 32), torch.randint(10, (12_800,))
-    with tempfile.TemporaryDirectory() as folder:
-
-        def with_aum():
-            fit(images, labels, 1, 0, folder, aum=(aum := AUMCalculator(folder)))
-            aum.finalize()
-
-        contenders = {
-            "bare": lambda: fit(images, labels, 1, 0, folder),
-            "MemorizationMonitor": lambda: fit(
-                images, labels, 1, 0, folder, [clocked(MemorizationMonitor(), inside)]
-            ),
-            "aum": with_aum,
-        }
-        print_ratios(seconds := interleave(contenders, args.rounds), "bare")
-    print(f"\nTime inside the monitor's hooks ÷ bare: {ratio(inside[1:], seconds['bare'])}")
-
-
 def memory(args):
     """The rise in the process's peak resident memory over two epochs, a checkpoint's state and the scores."""
     import resource
@@ -261,7 +211,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     commands = parser.add_subparsers(required=True)
-    parsers = {x: commands.add_parser(x.__name__) for x in (cifar10n, fashion, cost, memory)}
+    parsers = {x: commands.add_parser(x.__name__) for x in (cifar10n, fashion, memory)}
     for command, sub in parsers.items():
         sub.set_defaults(command=command)
     for command, rows, short in ((cifar10n, 20_000, 12), (fashion, 10_000, 8)):
@@ -279,7 +229,6 @@ def main():
     parsers[cifar10n].add_argument("--labels", default="random1")
     parsers[fashion].add_argument("--noise", type=float, default=0.2)
     parsers[fashion].add_argument("--kind", default="symmetric")
-    parsers[cost].add_argument("--rounds", type=int, default=15)
     parsers[memory].add_argument("--samples", type=int, default=1_000_000)
     args = parser.parse_args()
     logging.disable(logging.INFO)

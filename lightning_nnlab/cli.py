@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pickle import UnpicklingError
 
-_EXPERIMENTS = ("demo", "compare", "search")
+_EXPERIMENTS = ("demo", "compare", "search", "reproduce")
 _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
 _USAGE = """\
 usage: nnlab COMMAND [options]
@@ -19,6 +19,7 @@ usage: nnlab COMMAND [options]
   validate   evaluate a checkpoint on the validation data
   test       evaluate a checkpoint on the test data
   search     try many values of a config's fields
+  reproduce  test the papers' claims: nnlab reproduce lists the experiments
 
 `nnlab COMMAND --help` lists the options of a command."""
 

@@ -21,6 +21,16 @@ _COLOURS = {
 }
 
 
+def tensorboard_command(folder: Path) -> str:
+    # Outside an activated environment, TensorBoard is beside the interpreter but not on the PATH.
+    beside = which("tensorboard", path=Path(sys.executable).parent)
+    program = beside if beside and not which("tensorboard") else "tensorboard"
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return (
+        f"To see the curves and every callback's charts, run:\n\n{join([program, '--logdir', str(folder)])}"
+    )
+
+
 @dataclass
 class Run:
     """One method and seed: its final accuracy, validation accuracy by epoch, callbacks and training set."""
@@ -79,15 +89,7 @@ class Comparison:
         return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
     def where_to_look(self) -> str:
-        # Outside an activated environment, TensorBoard is beside the interpreter but not on the PATH.
-        beside = which("tensorboard", path=Path(sys.executable).parent)
-        program = beside if beside and not which("tensorboard") else "tensorboard"
-        join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-        return (
-            f"The figure is {self.folder / 'accuracy.png'}\n"
-            "To see the curves and every callback's charts, run:\n\n"
-            + join([program, "--logdir", str(self.folder)])
-        )
+        return f"The figure is {self.folder / 'accuracy.png'}\n{tensorboard_command(self.folder)}"
 
     def write(self) -> None:
         """Save `results.md` and `accuracy.png`, and log one mean curve per method."""

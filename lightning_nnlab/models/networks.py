@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from lightning_nnlab.functional._checks import check_int
-from lightning_nnlab.nn import InitializedLinear, lecun_normal_
+from lightning_nnlab.nn import InitializedConv2d, InitializedLinear, lecun_normal_
 
 ActivationFactory = Callable[[int], nn.Module]
 """Builds an activation for a given number of channels."""
@@ -39,16 +39,20 @@ class BasicBlock(nn.Module):
 
 
 def reference_resnet(
-    num_classes: int = 10, in_channels: int = 3, *, activation: ActivationFactory = _relu
+    num_classes: int = 10, in_channels: int = 3, *, activation: ActivationFactory = _relu, stride: int = 2
 ) -> nn.Sequential:
-    """The network behind this project's benchmarks: a stride-2 stem and blocks of 32, 64 and 128 channels.
+    """The network behind this project's benchmarks: a strided stem and blocks of 32, 64 and 128 channels.
+
+    With `stride=4` the stem's kernel is 7×7, and a step takes a third of the time.
 
     >>> sum(p.numel() for p in reference_resnet().parameters())
     308650
     """
+    check_int("in_channels", in_channels, 1)
+    check_int("stride", stride, 2)
     return nn.Sequential(
         OrderedDict(
-            conv=nn.Conv2d(check_int("in_channels", in_channels, 1), 32, 3, 2, padding=1, bias=False),
+            conv=nn.Conv2d(in_channels, 32, 2 * stride - 1, stride, padding=stride - 1, bias=False),
             bn=nn.BatchNorm2d(32),
             act=activation(32),
             block1=BasicBlock(32, 32, 1, activation),
@@ -67,19 +71,30 @@ def convnet(
     hidden: Sequence[int] = (16, 32),
     *,
     activation: ActivationFactory = _relu,
+    batch_norm: bool = True,
+    strides: Sequence[int] | None = None,
 ) -> nn.Sequential:
-    """Conv-BN layers, each after the first with stride 2, then a linear head on a 4×4 grid.
+    """3×3 conv-BN layers, then a linear head on a 4×4 grid.
+
+    By default each layer after the first has stride 2. Without BatchNorm the layers get He's initialisation.
 
     >>> import torch
     >>> convnet(10, in_channels=1)(torch.zeros(5, 1, 8, 8)).shape
     torch.Size([5, 10])
     """
+    if strides is None:
+        strides = [2 if depth else 1 for depth in range(len(hidden))]
+    if len(strides) != len(hidden):
+        raise ValueError(f"strides must have one entry for each of hidden={hidden!r}, got {strides!r}")
+    he = partial(InitializedConv2d, init=partial(lecun_normal_, gain=2**0.5))
+    conv: Callable[..., nn.Module] = partial(nn.Conv2d, bias=False) if batch_norm else he
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     width = check_int("in_channels", in_channels, 1)
-    for depth, size in enumerate(hidden, 1):
+    for depth, (size, stride) in enumerate(zip(hidden, strides, strict=True), 1):
         check_int("hidden", size, 1)
-        layers[f"conv{depth}"] = nn.Conv2d(width, size, 3, min(depth, 2), padding=1, bias=False)
-        layers[f"bn{depth}"] = nn.BatchNorm2d(size)
+        layers[f"conv{depth}"] = conv(width, size, 3, check_int("each of strides", stride, 1), padding=1)
+        if batch_norm:
+            layers[f"bn{depth}"] = nn.BatchNorm2d(size)
         layers[f"act{depth}"] = activation(size)
         width = size
     layers["pool"] = nn.AdaptiveAvgPool2d(4)
