@@ -9,7 +9,7 @@ backward pass over a sample is 1, and a forward pass alone is 1/3.
 import copy
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -42,6 +42,7 @@ class Recipe:
     last_shrink: float | None = None  # shrink by depth: from `shrink` at the stem to this at the head
     only_weights: bool = False  # spare biases and BatchNorm
     norm: float = 0.0  # scale each weight tensor to this multiple of its initial norm
+    adapt: float = 0.0  # shrink by (loss on old samples ÷ loss on new ones) to this power
     perturb: float = 0.0
     dash: float = 0.0  # the least that DASH keeps
     fire: bool = False
@@ -135,6 +136,13 @@ def train_round(net, initial, images, labels, old, ease, r):
         chunk = size - old
         dash_(net.train(), zip(images.split(chunk), labels.split(chunk), strict=True), r.dash)
         budget -= size
+    if old and r.adapt:
+        fitted, unseen = (
+            F.cross_entropy(predict(net, augment(images[rows], r.augment, 2 * r.augment)), labels[rows])
+            for rows in (torch.randperm(old)[:512], slice(old, old + 512))
+        )
+        r, budget = replace(r, shrink=float((fitted / unseen).pow(r.adapt).clamp(0.3, 1))), budget - 1024 / 3
+        print(round(r.shrink, 2), end=" ")
     if old:
         restart_(net, initial, r)
 

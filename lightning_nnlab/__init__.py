@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lightning_nnlab.callbacks.memorization_monitor import MemorizationMonitor as MemorizationMonitor
     from lightning_nnlab.callbacks.recalibrate_batch_norm import RecalibrateBatchNorm as RecalibrateBatchNorm
     from lightning_nnlab.callbacks.recommended import recommended_monitors as recommended_monitors
+    from lightning_nnlab.callbacks.retrain import Retrain as Retrain
     from lightning_nnlab.callbacks.shrink_and_perturb import ShrinkAndPerturb as ShrinkAndPerturb
     from lightning_nnlab.callbacks.signal_monitor import SignalMonitor as SignalMonitor
     from lightning_nnlab.callbacks.step_decay import StepDecay as StepDecay
@@ -28,6 +29,7 @@ _HOMES = {
     "MemorizationMonitor": "callbacks.memorization_monitor",
     "NNLabWarning": "_trainer.findings",
     "RecalibrateBatchNorm": "callbacks.recalibrate_batch_norm",
+    "Retrain": "callbacks.retrain",
     "ShrinkAndPerturb": "callbacks.shrink_and_perturb",
     "SignalMonitor": "callbacks.signal_monitor",
     "StepDecay": "callbacks.step_decay",

@@ -29,8 +29,9 @@ def _sections(monitors: Sequence[str], findings: Sequence[Finding]) -> list[tupl
     found = [finding for finding in findings if finding.kind != "not_measured"]
     unknown = [finding for finding in findings if finding.kind == "not_measured"]
     count = f"{len(found)} finding{'s' * (len(found) > 1)}" if found else "No findings"
-    scope = " in what was measured" if unknown and not found else ""
-    sections = [(f"{count}{scope} from {', '.join(monitors)}", found)]
+    scope = ", in what was measured" if unknown and not found else ""
+    source = f" from {', '.join(monitors)}" if monitors else ""
+    sections = [(f"{count}{source}{scope}", found)] if monitors or found else []
     return [*sections, ("Not measured", unknown)] if unknown else sections
 
 

@@ -86,7 +86,8 @@ class Monitor(NNLabCallback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         monitors = peers(trainer, Monitor)
         if self is monitors[-1] and trainer.is_global_zero and "trained" in self.run:
-            names = list(dict.fromkeys(monitor.name for monitor in monitors))
+            # One that gave up is named under "Not measured", and must not seem to vouch for the run.
+            names = list(dict.fromkeys(monitor.name for monitor in monitors if monitor.active))
             findings = [finding for monitor in monitors for finding in monitor.findings]
             # A console that cannot show σ must not end the run.
             with self.guarded():

@@ -1,12 +1,10 @@
 """Agreement across processes. Every rank must make the same calls in the same order, whatever its data."""
 
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from pytorch_lightning import Trainer
-from torch import Tensor
 
 T = TypeVar("T")
 
@@ -29,12 +27,3 @@ def any_rank(trainer: Trainer, flag: bool) -> bool:
         count = torch.tensor(int(flag), device=trainer.strategy.root_device)
         dist.all_reduce(count)
     return bool(count)
-
-
-def add_up(trainer: Trainer, sums: Mapping[T, Tensor]) -> dict[T, Tensor]:
-    """Sum small tensors by key, on the CPU. A key that only some ranks have is kept."""
-    totals: dict[T, Tensor] = {}
-    for part in gather(trainer, {key: value.cpu() for key, value in sums.items()}):
-        for key, value in part.items():
-            totals[key] = totals[key] + value if key in totals else value
-    return totals

@@ -122,8 +122,10 @@ def rehearsing(trainer: Trainer, on_device: bool) -> Iterator[Forward]:
         yield forward
 
 
-def in_eval_mode(trainer: Trainer, on_device: bool, work: Callable[[Forward], T], own: type[Exception]) -> T:
-    """Give `work`, which sets eval mode, the training step. Errors of its `own` kind are not the step's.
+def without_autograd(
+    trainer: Trainer, on_device: bool, work: Callable[[Forward], T], own: type[Exception]
+) -> T:
+    """Give the training step to `work`, which turns autograd off and may set eval mode. Errors of its `own` kind are not the step's.
 
     Some steps cannot run so: a detector returns boxes in place of losses, or a penalty needs gradients. They are
     run again with autograd, and with only the innermost layers in eval mode.

@@ -12,6 +12,8 @@ from lightning_nnlab._trainer import datasets, drawing, ranks
 from lightning_nnlab.functional._random import keyed_generator
 from lightning_nnlab.functional.label_noise import Integers
 
+Groups = list[tuple[Integers, Integers]]
+Pair = tuple[Any, Any]
 Roster = list[list[Tensor]]
 """For each rank and each loader, sorted sample keys. Where all ranks hold the same data it lists one rank."""
 
@@ -44,7 +46,7 @@ class Cohorts:
         parts = ranks.gather(trainer, own) if ranks.any_rank(trainer, not self.shared) else [own]
         return {key: [part[key] for part in parts] for key in own}
 
-    def groups(self, trainer: Trainer, most: int, *key: object) -> list[tuple[Integers, Integers]]:
+    def groups(self, trainer: Trainer, most: int, *key: object) -> Groups:
         """For each loader, the positions of up to `most` old samples and `most` new ones, in a keyed order."""
         self.sources, found = drawing.sources(trainer), []
         for position, (source, new, known) in enumerate(
@@ -60,11 +62,44 @@ class Cohorts:
             found.append((old, new))
         return found
 
+    def coming(
+        self, trainer: Trainer, position: int, arrives: bool
+    ) -> tuple[drawing.Source, Integers, Integers] | None:
+        """One loader's old and new positions, as they will be once `look` has seen it. `None` without both."""
+        if position >= len(self.known) or not (sources := drawing.sources(trainer)):
+            return None
+        pool = np.unique(sources[position].pool)
+        keys = drawing.key_table(self._keys, sources, position)[pool]
+        is_new = ~np.isin(keys, self.known[position])
+        if not (arrives and is_new.any()):
+            is_new = np.isin(keys, self.new[position] if position < len(self.new) else [])
+        return (sources[position], pool[~is_new], pool[is_new]) if 0 < is_new.sum() < len(pool) else None
+
+    def pairs(self, trainer: Trainer, groups: Groups, size: int) -> list[Pair]:
+        """Batches of old and of new samples, from the first `size` of each of `groups`."""
+        sources, olds, news = self.sources or [], [], []
+        for position, (source, (old, new)) in enumerate(zip(sources, groups, strict=True)):
+            if min(len(old), len(new)) < size:  # this loader has not grown, and serves both groups alike
+                old = new = np.resize(old if len(old) else new, size)
+            width = min(size, source.batch_size or 1)
+            count = size // width if source.batch_size else 1
+            plan = [rows.tolist() for x in (old, new) for rows in x[: count * width].reshape(count, width)]
+            fetched = drawing.fetch_as_trained(trainer, sources, position, plan)
+            olds.append(fetched[:count])
+            news.append(fetched[count:])
+        return list(zip(drawing.combine(trainer, olds), drawing.combine(trainer, news), strict=False))
+
     def _present(self, position: int) -> Integers:
         """As `Arrivals` counts them: a sampler that draws only some in each epoch makes none of them new."""
         sources: Sequence[drawing.Source] = self.sources or ()
         table, source = drawing.key_table(self._keys, sources, position), sources[position]
         return table if datasets.sample_count(source.loader) == len(table) else table[source.pool]
+
+
+def common_size(trainer: Trainer, groups: Groups) -> tuple[int, bool]:
+    """How many samples of each kind every rank is to run, and whether this rank has both kinds. Collective."""
+    own = min((size for old, new in groups if (size := min(len(old), len(new))) > 1), default=0)
+    return min(filter(None, ranks.gather(trainer, own)), default=0), bool(own)
 
 
 def _own_part(trainer: Trainer, roster: Roster) -> list[Integers]:

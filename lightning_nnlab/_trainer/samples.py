@@ -70,6 +70,9 @@ class Samples:
 Editor = Callable[[Samples], None]
 """Sets `samples.batch`, and leaves the old one as it was."""
 
+Redirect = Callable[[int], Integers | None]
+"""For the loader at this position: which sample to serve in this epoch for each that its sampler draws."""
+
 _TAPS: "WeakKeyDictionary[Trainer, SampleTap]" = WeakKeyDictionary()
 
 
@@ -95,6 +98,7 @@ class SampleTap:
         self.trainer = trainer
         self.editors: list[Editor | None] = []
         self.keys = datasets.SampleKeys()
+        self.redirect: Redirect | None = None
         self._patched = vars(trainer.strategy).get("process_dataloader")
         self._process = trainer.strategy.process_dataloader
         trainer.strategy.process_dataloader = self._wrap  # type: ignore[method-assign]
@@ -186,12 +190,11 @@ class _Tapped:
 
     def __iter__(self) -> Iterator[Any]:
         vars(self)["_table"] = None  # a Subset's indices may have been changed in place
-        pending = None if self._notes is None else self._notes.begin()
+        pending = None if self._notes is None else self._notes.begin(self._redirection)
         return self._follow(iter(self._working), pending)  # the workers start now, as they would without us
 
     def _follow(self, iterator: Iterator[Any], pending: "deque[Any] | None") -> Iterator[Any]:
-        tap = self._tap
-        position = next((at for at, x in enumerate(loop.train_loaders(tap.trainer)) if x is self), 0)
+        tap, position = self._tap, self._position()
         dataset = getattr(self.original, "dataset", None)
         for batch in iterator:
             indices = keys = None
@@ -218,6 +221,12 @@ class _Tapped:
                 "identified. Drop samples in the sampler or in collate_fn instead"
             )
 
+    def _position(self) -> int:
+        return next((at for at, x in enumerate(loop.train_loaders(self._tap.trainer)) if x is self), 0)
+
+    def _redirection(self) -> Integers | None:
+        return None if self._tap.redirect is None else self._tap.redirect(self._position())
+
     def _keys(self) -> Integers:
         dataset = self.original.dataset
         if self._table is None or len(self._table) != len(dataset):
@@ -233,18 +242,20 @@ class _NotingSampler:
     def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
         self._pending: deque[Any] = deque()
+        self._redirection: Callable[[], Integers | None] = lambda: None
 
-    def begin(self) -> "deque[Any]":
+    def begin(self, redirection: Callable[[], Integers | None]) -> "deque[Any]":
         """The queue that the next iteration fills."""
-        self._pending = deque()
+        self._pending, self._redirection = deque(), redirection
         return self._pending
 
     def __iter__(self) -> Iterator[Any]:
         return self._noting(iter(self._sampler), self._pending)
 
-    @staticmethod
-    def _noting(source: Iterable[Any], pending: "deque[Any]") -> Iterator[Any]:
-        for indices in source:
+    def _noting(self, source: Iterable[Any], pending: "deque[Any]") -> Iterator[Any]:
+        served = self._redirection()
+        for drawn in source:
+            indices = drawn if served is None else served[np.asarray(drawn)].tolist()
             pending.append(copy.copy(indices))  # some samplers refill one list
             yield indices
 

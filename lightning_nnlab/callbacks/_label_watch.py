@@ -22,9 +22,9 @@ _REFUTED, _MOST_DOUBT = (
 )  # searching ends after 3 steps that train something else, or 30 that train nothing
 
 NO_LOGITS = (
-    "no layer's output is trained towards the batch's labels. Wrong labels cannot be found under mixup, CutMix or "
-    "soft labels, so switch those off for one run. Otherwise let a module return the logits, with a row for each "
-    "sample, and name the labels that the loss uses with target="
+    "no layer's output is trained towards the batch's labels. If the model is no classifier, remove this callback. "
+    "Under mixup, CutMix or soft labels, switch those off for one run. Otherwise let a module return the logits, "
+    "with a row for each sample, and name the labels that the loss uses with target="
 )
 MIXED = (
     "the loss mixes each sample's label with others, as mixup, CutMix and soft labels do, so its scores would be "

@@ -111,7 +111,7 @@ class AlignedInit(NNLabCallback):
                 model, layers, batches, forward, transfer, True, visit, counted
             )
 
-        changed = rehearsal.in_eval_mode(trainer, sources is None, work, aligned_init.AlreadyTrained)
+        changed = rehearsal.without_autograd(trainer, sources is None, work, aligned_init.AlreadyTrained)
         if self.modules is not None and (missed := [name for name in layers if name not in changed]):
             self.warn(f"{listing(missed)} did not run, and kept the usual initialisation")
         return changed

@@ -199,7 +199,7 @@ class RecalibrateBatchNorm(NNLabCallback):
             exact = ranks.any_rank(trainer, small or not shuffled)
         work = partial(measure, trainer.lightning_module, layers, batches, exact=exact, sync=True)
         try:
-            found = rehearsal.in_eval_mode(trainer, sources is None, work, Unusable)
+            found = rehearsal.without_autograd(trainer, sources is None, work, Unusable)
         except Unusable as error:
             self.warn(f"the statistics are left as they are: {error}", "unusable")
             return False

@@ -15,7 +15,8 @@ from lightning_nnlab._trainer.base import peers
 from lightning_nnlab._trainer.charts import Panel
 from lightning_nnlab._trainer.findings import Finding
 from lightning_nnlab._trainer.monitor import Monitor
-from lightning_nnlab._trainer.rounds import Cohorts
+from lightning_nnlab._trainer.rounds import Cohorts, Pair, common_size
+from lightning_nnlab.callbacks.retrain import Retrain
 from lightning_nnlab.callbacks.shrink_and_perturb import ShrinkAndPerturb
 from lightning_nnlab.functional import _weight_sample
 from lightning_nnlab.functional._checks import check_int, check_number
@@ -25,7 +26,6 @@ _FIGURES = ("loss_old", "loss_new", "grad_norm_old", "grad_norm_new")
 _MAX_POINTS = 1000
 _DETAILED_WEIGHTS = 32
 _STREAM_BATCHES = 4  # the oldest of these stands for the old data: the latest has only just been trained on
-Pair = tuple[Any, Any]
 
 
 class WarmStartMonitor(Monitor):
@@ -178,28 +178,14 @@ class WarmStartMonitor(Monitor):
         groups: list[Any] = []
         with self.guarded():
             groups = cohorts.groups(trainer, self.num_samples, "warm start", len(self.state["arrivals"]))
-        own = min((size for old, new in groups if (size := min(len(old), len(new))) > 1), default=0)
-        sizes = [size for size in ranks.gather(trainer, own) if size]
+        size, real = common_size(trainer, groups)
         with self.guarded():
-            if sizes and groups:
-                return self._drawn(trainer, groups, min(sizes)), False, bool(own)
+            if size and groups:
+                return cohorts.pairs(trainer, groups, size), False, real
             if batch is not None and (before := self.run["before"]) is not None:
                 size = min(drawing.size_of(before), drawing.size_of(batch))
                 return [(self._cut(before, size), self._cut(batch, size))], True, size > 1
         return [], False, False
-
-    def _drawn(self, trainer: Trainer, groups: list[Any], size: int) -> list[Pair]:
-        sources, olds, news = self.run["cohorts"].sources, [], []
-        for position, (source, (old, new)) in enumerate(zip(sources, groups, strict=True)):
-            if min(len(old), len(new)) < size:  # this loader has not grown, and serves both groups alike
-                old = new = np.resize(old if len(old) else new, size)
-            width = min(size, source.batch_size or 1)
-            count = size // width if source.batch_size else 1
-            plan = [rows.tolist() for x in (old, new) for rows in x[: count * width].reshape(count, width)]
-            fetched = drawing.fetch_as_trained(trainer, sources, position, plan)
-            olds.append(fetched[:count])
-            news.append(fetched[count:])
-        return list(zip(drawing.combine(trainer, olds), drawing.combine(trainer, news), strict=False))
 
     @staticmethod
     def _cut(batch: Any, size: int) -> Any:
@@ -244,12 +230,11 @@ class WarmStartMonitor(Monitor):
                 f", and the weights still correlate {figures['weight_correlation']:.2f} with its start"
             )
         evidence += ". Such a warm start tends to generalise worse than a fresh one"
-        shrinks = peers(trainer, ShrinkAndPerturb)
-        remedy = (
-            "let ShrinkAndPerturb act on new data, with a lower shrink"
-            if shrinks
-            else "add ShrinkAndPerturb()"
-        )
+        remedy = "add ShrinkAndPerturb(), or Retrain() to train for fewer epochs too"
+        if peers(trainer, ShrinkAndPerturb):
+            remedy = "let ShrinkAndPerturb act on new data, with a lower shrink"
+        elif peers(trainer, Retrain):
+            remedy = "Retrain answers that by shrinking the weights: see retrain/shrink"
         self.report("warm_start", Finding("warm_start", subject, evidence, remedy))
 
     def _panels(self) -> list[Panel]:

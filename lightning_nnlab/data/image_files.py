@@ -79,6 +79,9 @@ class FileImages(Images):
     `samples` lists (path, class index) and `classes` the names, as in torchvision's `ImageFolder`.
     """
 
+    @torch.inference_mode(
+        False
+    )  # `validate` may be the first to open the folder, and `fit` then adds to the cache
     def __init__(
         self,
         samples: list[tuple[str, int]],

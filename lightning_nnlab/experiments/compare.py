@@ -13,7 +13,7 @@ from pytorch_lightning.cli import LightningArgumentParser
 from pytorch_lightning.loggers import TensorBoardLogger
 from tqdm import tqdm
 
-from lightning_nnlab import LabelNoise, ShrinkAndPerturb
+from lightning_nnlab import LabelNoise, Retrain, ShrinkAndPerturb
 from lightning_nnlab._trainer.namespaces import Callback
 from lightning_nnlab.data import ImageData
 from lightning_nnlab.experiments.report import Comparison, Run
@@ -83,9 +83,9 @@ def compare(args: Sequence[str], name: str = "compare") -> Comparison:
         )
         data, epochs = _checked_rounds(cli)
         seeds = range(check_int("seeds", cli.config.seeds, 1))
-        methods = ["scratch", "warm_start", "shrink_and_perturb"] + [
-            "scaled_scratch"
-        ] * cli.config.scaled_control
+        methods = ["scratch", "warm_start", "shrink_and_perturb"]
+        methods += ["scaled_scratch"] * cli.config.scaled_control
+        methods += ["retrain"] * any(isinstance(each, Retrain) for each in _configured_callbacks(cli))
         # Reading the evaluation data now finds its faults before any training is spent.
         split = "test" if data.has_test_set else "val"
         if data.has_test_set:
@@ -151,14 +151,16 @@ def _run(cli: NnlabCLI, data: ImageData, method: str, seed: int, into: Compariso
     pl.seed_everything(seed, workers=True)
     cli.instantiate_classes()
     model, restart = cli.model, _configured_restart(cli)
-    starts: list[Callback] = [restart if method == "shrink_and_perturb" else ShrinkAndPerturb(1, 0)]
+    retrains = [each for each in _configured_callbacks(cli) if isinstance(each, Retrain)]
+    own: dict[str, list[Any]] = {"shrink_and_perturb": [restart], "retrain": retrains}
+    starts = list(own.get(method, [ShrinkAndPerturb(1, 0)]))
     if method.endswith("scratch"):
         starts.insert(
             0, _StartOver(model, data.epochs_per_round, 1 if method == "scratch" else restart.shrink)
         )
-    others = [each for each in _configured_callbacks(cli) if each is not restart]
-    for each in (restart, *others):
-        if isinstance(each, LabelNoise | ShrinkAndPerturb):
+    others = [each for each in _configured_callbacks(cli) if each not in (restart, *retrains)]
+    for each in (restart, *retrains, *others):
+        if isinstance(each, LabelNoise | Retrain | ShrinkAndPerturb):
             each.seed += seed
     trainer = cli.instantiate_trainer(
         callbacks=[*starts, *others, record],

@@ -18,6 +18,7 @@ _COLOURS = {
     "warm_start": "#d55e00",
     "shrink_and_perturb": "#0072b2",
     "scaled_scratch": "#009e73",
+    "retrain": "#cc79a7",
 }
 
 
@@ -65,6 +66,7 @@ class Comparison:
         return {
             "scratch": "From scratch",
             "warm_start": "Warm start",
+            "retrain": "Retrain",
             "shrink_and_perturb": f"Shrink {self.shrink:g}, perturb {self.perturb:g}",
             "scaled_scratch": f"From scratch, weights × {self.shrink:g}",
         }[method]
@@ -130,5 +132,5 @@ class Comparison:
         axes.set(xlabel="Epoch", ylabel="Validation accuracy, %\n(mean and range over seeds)")
         axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
         axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+        figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=9)
         figure.savefig(self.folder / "accuracy.png", dpi=110)

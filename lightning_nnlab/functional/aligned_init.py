@@ -145,10 +145,16 @@ class _Editor:
         self.layers, self.visit = layers, visit
         self.before: dict[str, Tensor] = {}
 
-    def reshape(self, name: str, spectrum: Spectrum, transfer: Callable[[Tensor], Tensor]) -> None:
+    def reshape(
+        self, name: str, spectrum: Spectrum, transfer: Callable[[Tensor], Tensor], shuffle: bool = False
+    ) -> None:
         for _, layer in self.visit({name: self.layers[name]}):
             self.before[name] = old = whole(layer.weight).to("cpu", copy=True)
-            _assign(layer.weight, reshaped(filters(layer, old), spectrum, transfer).reshape(old.shape))
+            draws = filters(layer, old)
+            if shuffle:
+                order = torch.randperm(draws[0].numel(), generator=keyed_generator("aligned init", name))
+                draws = draws.flatten(1)[:, order].view(draws.shape)
+            _assign(layer.weight, reshaped(draws, spectrum, transfer).reshape(old.shape))
 
     def undo(self) -> None:
         for name, layer in self.visit({name: self.layers[name] for name in self.before}):
@@ -190,7 +196,9 @@ def align_like_(
             if rows.shape[1] == 1:  # a depthwise layer's one filter for each group has no covariance
                 rows = rows.transpose(0, 1)
             # With their mirror images the filters have mean 0, so the covariance is the second moment.
-            editor.reshape(name, covariance_spectrum(torch.cat([rows, -rows], 1)), lambda sigma: sigma)
+            spectrum = covariance_spectrum(torch.cat([rows, -rows], 1))
+            # If `like` was built with the same seed, unshuffled draws would give back its very filters.
+            editor.reshape(name, spectrum, lambda sigma: sigma, shuffle=True)
     if not editor.before:
         raise ValueError(
             f"like has none of the layers {listing(list(layers))} with filters of the same shape. "

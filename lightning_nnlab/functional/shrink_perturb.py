@@ -125,10 +125,10 @@ def shrink_layers_(
                 raise ValueError(f"the noise function gave {path} values that are not finite")
 
     changed = []
-    with _interrupt_deferred():
+    with interrupt_deferred():
         for name, layer in visit(layers):
             for path, parameter, term in terms(name, layer, done):
-                _scale_and_add_(parameter, shrink, term)
+                scale_and_add_(parameter, shrink, term)
                 changed.append(path)
     if not changed:
         raise ValueError(
@@ -138,7 +138,7 @@ def shrink_layers_(
 
 
 @torch.no_grad()
-def _scale_and_add_(parameter: Any, shrink: float, term: Tensor | None) -> None:
+def scale_and_add_(parameter: Any, shrink: float, term: Tensor | None) -> None:
     value = parameter.to(
         torch.promote_types(parameter.dtype, torch.float32)
     )  # half precision rounds only once
@@ -153,7 +153,7 @@ def _scale_and_add_(parameter: Any, shrink: float, term: Tensor | None) -> None:
 
 
 @contextmanager
-def _interrupt_deferred() -> Iterator[None]:
+def interrupt_deferred() -> Iterator[None]:
     """Hold back Ctrl-C until the end, so that it cannot leave half of the layers changed."""
     if threading.current_thread() is not threading.main_thread():
         yield

@@ -60,7 +60,7 @@ class ImageClassifier(LightningModule):
         lr: The learning rate, or the peak of its schedule.
         momentum: Nesterov momentum of "sgd".
         weight_decay: Spares the shape parameters of activations and the gates of residual blocks.
-        schedule: "constant", "cosine" or "one_cycle". It spans each round of data, or else the whole fit.
+        schedule: "constant", "cosine", "one_cycle" or "linear". It spans each round of data, or else the fit.
         channels_last: Use the memory layout in which convolutions are fastest under mixed precision.
 
     >>> model = ImageClassifier("mlp", num_classes=10, image_shape=(1, 8, 8))

@@ -21,7 +21,12 @@ def _one_cycle(progress: float) -> float:
     return _cosine((progress - 0.3) / 0.7)
 
 
-SHAPES: dict[str, Callable[[float], float]] = {"cosine": _cosine, "one_cycle": _one_cycle}
+def _linear(progress: float) -> float:
+    """Up from 1/25 of the peak over 5% of the way, then straight down to 0."""
+    return min(0.04 + 0.96 * progress / 0.05, (1 - progress) / 0.95)
+
+
+SHAPES: dict[str, Callable[[float], float]] = {"cosine": _cosine, "one_cycle": _one_cycle, "linear": _linear}
 
 
 class RoundSchedule(LRScheduler):

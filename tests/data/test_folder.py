@@ -164,3 +164,10 @@ def test_a_class_with_only_validation_images_is_named(tmp_path):
 def test_a_wrong_layout_is_explained(folders, message, tmp_path):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         open_folder(add(tmp_path / "photos", folders, [0]))
+
+
+def test_validating_first_does_not_stop_the_cache_from_growing(tmp_path):
+    data = open_folder(add(tmp_path))
+    with torch.inference_mode():
+        data.val_dataloader()
+    assert sum(len(labels) for _, labels in data.train_dataloader()) == len(data.train_dataset(0)) > 0

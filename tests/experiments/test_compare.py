@@ -145,3 +145,12 @@ def test_a_config_that_cannot_be_compared_is_refused_before_training(option, mes
     with pytest.raises(ValueError, match=message):
         compare(arguments(tmp_path, option))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_configured_retrain_is_one_more_method_and_touches_no_other(tmp_path):
+    result = compare(arguments(tmp_path, "--seeds=1", "--trainer.callbacks+=Retrain"))
+    assert list(result.by_method()) == ["scratch", "warm_start", "shrink_and_perturb", "retrain"]
+    warm, retrained = (watch(result, method) for method in ("warm_start", "retrain"))
+    assert all(torch.equal(warm.starts[1][name], value) for name, value in warm.ends[0].items())
+    assert not all(torch.equal(retrained.ends[1][name], value) for name, value in warm.ends[1].items())
+    assert "| Retrain " in result.table()

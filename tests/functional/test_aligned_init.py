@@ -149,3 +149,12 @@ def test_bad_input(arguments, words):
     with pytest.raises(ValueError, match=words):
         aligned_init_(layer, **arguments)
     promises.assert_identical(kit.weights(layer), before)
+
+
+def test_a_network_built_with_the_same_seed_gets_new_filters():
+    torch.manual_seed(0)
+    model = nn.Linear(256, 64)
+    teacher = copy.deepcopy(model)
+    teacher.weight.data += 0.01 * torch.randn(64, 256)
+    aligned_init_(model, like=teacher)
+    assert abs(torch.cosine_similarity(model.weight, teacher.weight).mean()) < 0.1

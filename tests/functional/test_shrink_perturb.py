@@ -160,9 +160,9 @@ def test_a_failure_at_the_last_layer_leaves_the_model_as_it_was(noise, message):
 
 
 def test_ctrl_c_waits_for_the_last_layer(monkeypatch):
-    edit = shrink_perturb._scale_and_add_
+    edit = shrink_perturb.scale_and_add_
     monkeypatch.setattr(
-        shrink_perturb, "_scale_and_add_", lambda *x: (edit(*x), signal.raise_signal(signal.SIGINT))
+        shrink_perturb, "scale_and_add_", lambda *x: (edit(*x), signal.raise_signal(signal.SIGINT))
     )
     model = kit.conv_net()
     before = model[8].bias.detach().clone()

@@ -47,4 +47,7 @@ def main(argv: Sequence[str]) -> None:
                 text = f"A quick run: these figures test no claim.\n\n{text}"
             (folder / "results.md").write_text(f"# {topic.title}\n\n{text}\n", encoding="utf-8")
             figure.draw(results).savefig(folder / "figure.png", dpi=90)
-            print(f"{text}\n\nThe figure is {folder / 'figure.png'}\n{tensorboard_command(folder)}\n")
+            print(
+                f"{text}\n\nThe figure is {folder / 'figure.png'}\n{tensorboard_command(folder)}\n",
+                flush=True,
+            )

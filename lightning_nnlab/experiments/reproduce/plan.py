@@ -90,7 +90,7 @@ def _study(name: str, shared: Config, spec: dict[str, Any], quick: bool) -> Stud
     arms = []
     for choice in itertools.product(*(axis.items() for axis in axes.values())):
         config = base | {key: value for _, changes in choice for key, value in changes.items()}
-        if config.pop("skip", False):
+        if set(config.pop("skip", ())) & {label for label, _ in choice}:
             continue
         tune = config.pop("tune", None) or {}
         if quick:

@@ -88,14 +88,14 @@ class Trial:
         draft.replace(self.result)
 
     def _fit(self) -> Record:
-        pl.seed_everything(self.seed, verbose=False)
         sections = self._sections()
+        seed = pl.seed_everything(self.seed + sections.get("seed_offset", 0), verbose=False)
         model_args, data_args, options = sections["model"], sections["data"], _TRAINER | sections["trainer"]
         if "class" in data_args:
             datamodule = getattr(data, data_args.pop("class"))(**data_args)
             model = getattr(models, model_args.pop("class"))(**model_args)
         else:
-            datamodule = RealImages(self.sources, seed=self.seed, **data_args)
+            datamodule = RealImages(self.sources, seed=seed, **data_args)
             model = Classifier(
                 num_classes=datamodule.num_classes, image_shape=datamodule.image_shape, **model_args
             )

@@ -30,7 +30,7 @@ studies:
       Largest f: max transfer/f
       f at the smallest σ: transfer/f
     panels:
-      - {x: step, y: alignment/misalignment_ratio, axes: {ylabel: Misalignment ÷ that of a random basis}}
+      - {x: step, y: alignment/misalignment_ratio, axes: {ylabel: Misalignment ratio}}
       - title: The spread of the weights along each data direction
         x: transfer/sigma
         y: transfer/f
@@ -38,9 +38,10 @@ studies:
   initialisation:
     title: The first 300 steps from each start
     set:
+      seed_offset: 100  # other initial weights and images than those of the pretraining
       data.train_size: 10000
       data.epochs_per_round: 3
-      tune: {model.lr: [0.01, 0.02, 0.04]}
+      tune: {model.lr: [0.025, 0.05, 0.1]}
     vary:
       Start:
         He: {}
