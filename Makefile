@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu lint bench
 
 demo: .venv/.installed
 	$(BIN)/nnlab demo
@@ -17,6 +17,14 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/.installed-dev .venv/peers
+	PYTHONPATH=.venv/peers $(BIN)/python -m benchmarks.speed
+
+# Without their own requirements, which pin old versions of torch and Lightning.
+.venv/peers: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ fvcore cleanlab==2.9.0 aum==1.0.2 delve==0.1.50 \
+		lightning-bolts==0.7.0 pandas termcolor tensorboardX
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

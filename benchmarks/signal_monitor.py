@@ -9,11 +9,9 @@ import contextlib
 import io
 import math
 import statistics
-import time
 from functools import partial
 from pathlib import Path
 
-import pytorch_lightning as pl
 import torch
 from torchvision.models import VisionTransformer
 

@@ -84,7 +84,8 @@ def rows():
             ("steps", "400 to 4,000"),
         ):
             small, large = fresh(kind, 1), fresh(kind, 10)
-            note = f"memory {small[1]:.0f} to {large[1]:.0f} MB, state {small[2] / 1e3:,.0f} to {large[2] / 1e3:,.0f} kB"
+            note = f"memory {small[1]:.0f} to {large[1]:.0f} MB, "
+            note += f"state {small[2] / 1e3:,.0f} to {large[2] / 1e3:,.0f} kB"
             yield Row(
                 "Every callback at once",
                 f"{span} {kind}",

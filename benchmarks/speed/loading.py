@@ -1,7 +1,5 @@
 """Loaders: what LabelNoise and sample ids cost them, and image folders against torchvision's."""
 
-import contextlib
-import io
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -40,10 +38,10 @@ def fit(model, loader, *callbacks, epochs=1, **options):
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
-    with contextlib.redirect_stdout(io.StringIO()):
-        pl.Trainer(
-            max_epochs=epochs, devices=1, limit_val_batches=0, callbacks=list(callbacks), **quiet, **options
-        ).fit(model, loader)
+    trainer = pl.Trainer(
+        max_epochs=epochs, devices=1, limit_val_batches=0, callbacks=list(callbacks), **quiet, **options
+    )
+    trainer.fit(model, loader)
 
 
 def write_folder(root, count, size):

@@ -37,9 +37,11 @@ class Row(NamedTuple):
     def __str__(self):
         digits = 3 if self.ratio.middle < 1.3 else 2
         middle, low, high = (f"{x:.{digits}f}" for x in self.ratio)
-        spread = f" ({low} to {high})" * (self.ratio.low != self.ratio.high)
+        spread = f" ({low} to {high})" * bool(self.ratio.low != self.ratio.high)
         target = (
-            f"{self.target:.3g}" + " **missed**" * (self.ratio.middle > self.target) if self.target else ""
+            f"{self.target:.3g}" + " **missed**" * bool(self.ratio.middle > self.target)
+            if self.target
+            else ""
         )
         return f"| {self.what} | {self.input} | {self.against} | {middle}{spread} | {target} | {self.note} |"
 

@@ -94,16 +94,19 @@ def as_tensor(value: Any) -> Tensor | None:
     return torch.as_tensor(value) if numeric or (_is_column(value) and isinstance(value[0], Real)) else None
 
 
-def like(original: Any, values: Tensor) -> Any:
+def like(original: Any, values: np.ndarray) -> Any:
     """`values`, in the type, dtype and place of the field `original`."""
-    if isinstance(original, (Tensor, np.ndarray)):
-        values = values.reshape(original.shape)
     if isinstance(original, Tensor):
-        values = values.to(original)
-        return values.pin_memory() if torch.cuda.is_initialized() and original.is_pinned() else values
+        tensor = torch.from_numpy(values.reshape(original.shape)).to(original)
+        return tensor.pin_memory() if torch.cuda.is_initialized() and original.is_pinned() else tensor
     if isinstance(original, np.ndarray):
-        return values.numpy().astype(original.dtype)
+        return values.reshape(original.shape).astype(original.dtype)
     return type(original)(values.flatten().tolist() if isinstance(original, Sequence) else values.item())
+
+
+def _is_plain(labels: Tensor) -> bool:
+    """The usual form of labels, which needs none of the checks and conversions that each step would pay for."""
+    return labels.dtype is torch.int64 and labels.ndim == 1
 
 
 def is_integer(value: Any) -> bool:
@@ -160,6 +163,8 @@ def _is_distribution(x: Tensor) -> bool:
 def class_labels(batch: Any, path: Path) -> Tensor:
     """The labels at `path` as integers with one row for each sample. Soft labels are refused."""
     labels = as_tensor(get(batch, path))
+    if labels is not None and _is_plain(labels):
+        return labels
     if labels is None:
         raise ValueError(f"field {spell(path)} of the batch ({describe(batch)}) does not hold class indices")
     labels = labels if labels.ndim else labels[None]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from lightning_nnlab._trainer import batches
@@ -65,9 +65,7 @@ class TracingCollate:
         for path in paths:
 
             def numbered(row: int, sample: Any, path: batches.Path = path) -> Any:
-                return batches.replace(
-                    sample, path, batches.like(batches.get(sample, path), torch.tensor(row))
-                )
+                return batches.replace(sample, path, batches.like(batches.get(sample, path), np.array(row)))
 
             try:
                 with borrowed_rng():

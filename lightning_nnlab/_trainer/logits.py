@@ -22,6 +22,7 @@ from lightning_nnlab.functional._capture import eager, unobserved
 
 _MOST_VIEWS = 16  # the logits may have rows besides this loader's: other views, or unlabelled samples
 _TOLERATED = 0.15
+_LIKELIEST = 16  # the step's last outputs, which are tested before those of a whole deep network
 
 
 class Site(NamedTuple):
@@ -160,7 +161,7 @@ class _Candidate:
 
     def note(self, gradient: Tensor | None) -> None:
         if gradient is not None and (rows := _rows(gradient, len(self.rows), self.site.tail)) is not None:
-            with unobserved(rows.device):
+            with unobserved():
                 self.gradient = rows.detach().clone()
 
 
@@ -169,7 +170,8 @@ class _Scout:
         self.probe, self.name, self.calls = probe, name, 0
 
     def read(self, output: Any) -> None:
-        with suppress(Exception):  # an output that cannot be looked into is not the logits
+        # An output that cannot be looked into is not the logits. SignalMonitor need not follow this.
+        with suppress(Exception), torch._C.DisableTorchFunction():
             for path, value in batches.fields(output):
                 self.probe.consider(self.name, path, self.calls, value)
         self.calls += 1
@@ -201,7 +203,7 @@ class Probe:
         ends = (
             [self.site.tail] if self.site else [True, False] if value.ndim and len(value) > count else [False]
         )
-        with unobserved(value.device):
+        with unobserved():
             new = [_Candidate(Site(name, path, call, end), _rows(value, count, end).clone()) for end in ends]  # type: ignore[union-attr]
         for candidate in new:
             self._stack.enter_context(value.register_hook(candidate.note))
@@ -218,7 +220,17 @@ class Probe:
 
         `taken` holds the sites of other loaders, whose batches may happen to have the same labels.
         """
-        tried = [x for x in self._candidates if x.gradient is not None and x.rows.isfinite().all()]
+        late = {x.site.layer for x in self._candidates[-_LIKELIEST:]}
+        likely = [x for x in self._candidates if x.site.layer in late]
+        found = self._search_among(likely, taken)
+        if isinstance(found, bool) and len(likely) < len(self._candidates):
+            return self._search_among(self._candidates, taken)
+        return found
+
+    def _search_among(
+        self, candidates: list[_Candidate], taken: Collection[Site]
+    ) -> tuple[Site, Tensor, Pull] | bool:
+        tried = [x for x in candidates if x.gradient is not None and x.rows.isfinite().all()]
         pulls = {x: _pull(x.rows, x.gradient, self._labels) for x in tried}  # type: ignore[arg-type]
         verdicts = [pull.is_of_logits() for pull in pulls.values()]
         passed = [x for x, verdict in zip(tried, verdicts, strict=True) if verdict and x.site not in taken]

@@ -125,10 +125,10 @@ def rehearsing(trainer: Trainer, on_device: bool) -> Iterator[Forward]:
 def without_autograd(
     trainer: Trainer, on_device: bool, work: Callable[[Forward], T], own: type[Exception]
 ) -> T:
-    """Give the training step to `work`, which turns autograd off and may set eval mode. Errors of its `own` kind are not the step's.
+    """Give the training step to `work`, which turns autograd off and may set eval mode.
 
     Some steps cannot run so: a detector returns boxes in place of losses, or a penalty needs gradients. They are
-    run again with autograd, and with only the innermost layers in eval mode.
+    run again with autograd, and with only the innermost layers in eval mode. Errors of `work`'s `own` kind are not.
     """
     module = trainer.lightning_module
     outer = [x for x in module.modules() if x._modules and not isinstance(x, nn.MultiheadAttention)]

@@ -5,7 +5,9 @@ from typing import Any
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_nnlab._trainer import batches, sharding
+from lightning_nnlab._trainer import batches, ranks, sharding
+from lightning_nnlab._trainer.findings import Finding
+from lightning_nnlab._trainer.monitor import Monitor
 from lightning_nnlab.functional._capture import eager
 from lightning_nnlab.functional._random import borrowed_rng
 from lightning_nnlab.functional.memorization import critical_sample_ratio, evaluating
@@ -30,3 +32,52 @@ def search(
 
     with eager(), borrowed_rng(), trainer.precision_plugin.forward_context(), evaluating(module):
         return critical_sample_ratio(logits, inputs, radius) * len(inputs), len(inputs)
+
+
+class CriticalSamples(Monitor):
+    """Logs `critical_sample_ratio` at each validation, if there is a radius."""
+
+    critical_sample_radius: float | None
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if (
+            self.critical_sample_radius is None
+            or trainer.sanity_checking
+            or dataloader_idx
+            or not self.active
+        ):
+            return
+        counts = self.run.setdefault("critical", [0.0, 0])
+        if (most := SAMPLES // trainer.world_size - counts[1]) > 0:
+            try:
+                found, tried = search(trainer, pl_module, batch, self.critical_sample_radius, most)
+                counts[:] = counts[0] + found, counts[1] + tried
+            except Exception as error:
+                self._no_critical_samples(str(error))
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.critical_sample_radius is not None and not trainer.sanity_checking and self.active:
+            found, tried = map(
+                sum, zip(*ranks.gather(trainer, self.run.pop("critical", [0.0, 0])), strict=True)
+            )
+            if tried:
+                self.report("critical", None)
+                self.log_scalars(trainer, {"critical_sample_ratio": found / tried})
+            self.run["validated"] = True
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.active and self.critical_sample_radius is not None and "validated" not in self.run:
+            self._no_critical_samples("it needs validation data, and no validation ran")
+        super().on_train_end(trainer, pl_module)
+
+    def _no_critical_samples(self, reason: str) -> None:
+        finding = Finding("not_measured", "critical sample ratio", reason, "remove critical_sample_radius=")
+        self.report("critical", finding, warn=True)

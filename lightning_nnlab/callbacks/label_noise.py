@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from pytorch_lightning import LightningModule, Trainer
 
@@ -138,7 +137,7 @@ class LabelNoise(NNLabCallback):
             raise ValueError("the number of classes cannot be read from a stream. Pass num_classes")
         true = true.reshape(len(ids), -1)
         given = self._corruption(true, self._draws(part, ids, true.shape[1]), count)
-        labels = batches.like(batches.get(part.batch, path), torch.from_numpy(given))
+        labels = batches.like(batches.get(part.batch, path), given)
         part.batch = batches.replace(part.batch, path, labels)
         indices = ids if part.indices is None or len(part.indices) != len(ids) else part.indices
         if not part.rehearsed:

@@ -10,16 +10,14 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 
 from lightning_nnlab._trainer import datasets, logs, loop, ranks, samples
-from lightning_nnlab._trainer.findings import Finding
-from lightning_nnlab._trainer.monitor import Monitor
 from lightning_nnlab._trainer.neighbours import callbacks
 from lightning_nnlab.callbacks import (
-    _critical_samples,
     _label_findings,
     _label_pictures,
     _label_report,
     _label_watch,
 )
+from lightning_nnlab.callbacks._critical_samples import CriticalSamples
 from lightning_nnlab.callbacks._label_report import LabelIssues, Roster
 from lightning_nnlab.functional._checks import check_number
 from lightning_nnlab.functional.sample_tracker import SampleDynamics, SampleTracker
@@ -28,7 +26,7 @@ _STEPS_PER_MEETING = 256
 _SECONDS_PER_WRITE = 60.0
 
 
-class MemorizationMonitor(Monitor):
+class MemorizationMonitor(CriticalSamples):
     """Rank the training labels by how likely they are to be wrong, flag the worst, and say when memorisation begins.
 
     It follows each sample's logits through the fit, as `functional.SampleTracker` describes, and writes
@@ -177,42 +175,6 @@ class MemorizationMonitor(Monitor):
         if self.active and self.run["even"] and not cut_short:
             self._end_epoch(trainer)
 
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        if (
-            self.critical_sample_radius is None
-            or trainer.sanity_checking
-            or dataloader_idx
-            or not self.active
-        ):
-            return
-        counts = self.run.setdefault("critical", [0.0, 0])
-        if (most := _critical_samples.SAMPLES // trainer.world_size - counts[1]) > 0:
-            try:
-                found, tried = _critical_samples.search(
-                    trainer, pl_module, batch, self.critical_sample_radius, most
-                )
-                counts[:] = counts[0] + found, counts[1] + tried
-            except Exception as error:
-                self._no_critical_samples(str(error))
-
-    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.critical_sample_radius is not None and not trainer.sanity_checking and self.active:
-            found, tried = map(
-                sum, zip(*ranks.gather(trainer, self.run.pop("critical", [0.0, 0])), strict=True)
-            )
-            if tried:
-                self.report("critical", None)
-                self.log_scalars(trainer, {"critical_sample_ratio": found / tried})
-            self.run["validated"] = True
-
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.step_cleanup.close()
         if self.active:
@@ -222,8 +184,6 @@ class MemorizationMonitor(Monitor):
         if self.active:
             with self.guarded():
                 self._publish(trainer, final=True)
-            if self.critical_sample_radius is not None and "validated" not in self.run:
-                self._no_critical_samples("it needs validation data, and no validation ran")
         super().on_train_end(trainer, pl_module)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -368,7 +328,3 @@ class MemorizationMonitor(Monitor):
                 f"{self.name} has scored no labels: {(reasons or ['no epoch has ended yet'])[0]}"
             )
         return state
-
-    def _no_critical_samples(self, reason: str) -> None:
-        finding = Finding("not_measured", "critical sample ratio", reason, "remove critical_sample_radius=")
-        self.report("critical", finding, warn=True)

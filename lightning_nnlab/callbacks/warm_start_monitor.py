@@ -24,6 +24,7 @@ from lightning_nnlab.functional._feeding import map_tensors
 
 _FIGURES = ("loss_old", "loss_new", "grad_norm_old", "grad_norm_new")
 _MAX_POINTS = 1000
+_STEPS_PER_BATCH = 200
 _DETAILED_WEIGHTS = 32
 _STREAM_BATCHES = 4  # the oldest of these stands for the old data: the latest has only just been trained on
 
@@ -35,8 +36,9 @@ class WarmStartMonitor(Monitor):
     of the gradient, the weights stay near where they were, and the model generalises worse than a fresh one.
 
     Args:
-        every_n_train_steps: How often to measure within a round. The first time is after its first step, and the
-            correlation is also logged at the end of each epoch.
+        every_n_train_steps: How often to measure within a round. The default is 200, and 400 more for each further
+            batch that `num_samples` fills, which keeps the cost under 1%. The first time is after the round's
+            first step, and the correlation is also logged at the end of each epoch.
         num_samples: The size of the old group and of the new one.
         threshold: The ratio of the gradient norms, at the start of a round, above which damage is reported.
     """
@@ -49,10 +51,15 @@ class WarmStartMonitor(Monitor):
     }
 
     def __init__(
-        self, *, every_n_train_steps: int = 200, num_samples: int = 64, threshold: float = 2.0
+        self, *, every_n_train_steps: int | None = None, num_samples: int = 64, threshold: float = 2.0
     ) -> None:
         super().__init__()
-        self.every_n_train_steps = check_int("every_n_train_steps", every_n_train_steps, 1)
+        self._paces_itself = every_n_train_steps is None
+        self.every_n_train_steps = (
+            _STEPS_PER_BATCH
+            if every_n_train_steps is None
+            else check_int("every_n_train_steps", every_n_train_steps, 1)
+        )
         self.num_samples = check_int("num_samples", num_samples, 2)
         self.threshold = check_number("threshold", threshold, 1)
 
@@ -63,6 +70,7 @@ class WarmStartMonitor(Monitor):
             "arrivals": [],
             "start": {},  # a sample of the weights that the round began with
             "due": None,  # the step of the next measurement
+            "batches": 1,  # by which the period is multiplied, where a measurement takes many
             "opening": None,  # the round's first measurement
             "history": [],
         }
@@ -81,7 +89,8 @@ class WarmStartMonitor(Monitor):
         cohorts = Cohorts(trainer, self.state["cohorts"])
         self.run.update(arrivals=Arrivals(self.warn), cohorts=cohorts, recent=[], before=None)
         if self.state["due"] is not None:  # a new Trainer counts its steps from 0
-            self.state["due"] = min(self.state["due"], loop.step(trainer) + self.every_n_train_steps)
+            wait = self.every_n_train_steps * self.state["batches"]
+            self.state["due"] = min(self.state["due"], loop.step(trainer) + wait)
         self.cleanup.enter_context(
             interludes.between_batches(trainer, partial(self._between_batches, trainer))
         )
@@ -138,9 +147,12 @@ class WarmStartMonitor(Monitor):
 
     def _measure(self, trainer: Trainer, batch: Any) -> None:
         """Every rank makes the same number of passes, which sharding and SyncBatchNorm need."""
-        self.state["due"] = loop.step(trainer) + self.every_n_train_steps
         pairs, on_device, real = self._pairs(trainer, batch)
         counts = ranks.gather(trainer, (len(pairs), real))
+        if self._paces_itself:
+            # A single pair is at most two batches, and in large batches less than one.
+            self.state["batches"] = max(1, 2 * min(count for count, _ in counts) - 1)
+        self.state["due"] = loop.step(trainer) + self.every_n_train_steps * self.state["batches"]
         rows: list[tuple[float, ...]] = []
         if (ranks_with_both := sum(x for _, x in counts)) and all(count for count, _ in counts):
             weight = real * trainer.world_size / ranks_with_both

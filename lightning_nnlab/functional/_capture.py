@@ -31,14 +31,18 @@ def eager() -> Iterator[None]:
 
 
 @contextmanager
-def unobserved(device: torch.device) -> Iterator[None]:
-    """Compute inside a forward pass, hidden from autograd, autocast and dispatch modes.
+def unobserved() -> Iterator[None]:
+    """Compute inside a forward pass, hidden from autograd, autocast, and function and dispatch modes.
 
     Selective activation checkpointing counts operators through a dispatch mode, and an extra one that it
     can see corrupts the gradients.
     """
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), _disable_current_modes():
-        yield
+    with torch._C.DisableTorchFunction(), torch.no_grad(), torch._C._DisableAutocast():
+        if torch._C._len_torch_dispatch_stack():
+            with _disable_current_modes():
+                yield
+        else:
+            yield
 
 
 def in_backward() -> bool:
@@ -80,7 +84,7 @@ class Capture(ExitStack):
         if not isinstance(value, Tensor) or in_backward():
             return
         try:
-            with unobserved(value.device):
+            with unobserved():
                 observer(value.detach())
         except Exception as error:
             if self._on_error is None:

@@ -23,6 +23,7 @@ class FreshValues:
 
     def __init__(self, model: nn.Module, init: Callable[..., Any] | None, seed: int) -> None:
         self._seed = seed
+        self._scratch = torch.empty(0, dtype=torch.float32, device="cpu")
         self._inits: dict[nn.Module, Callable[..., Any]] = {}
         self._built: dict[str, nn.Module] | None = None
         if init is None:
@@ -45,10 +46,10 @@ class FreshValues:
         return foreign or layer in self._inits or self._built is not None
 
     def draw(self, name: str, layer: nn.Module) -> dict[str, Tensor]:
-        """The layer's own parameters, freshly drawn. Those that nothing initialises are left out."""
+        """The layer's own parameters, freshly drawn and valid until the next draw. Uninitialised ones are left out."""
         if self._built is not None:
             return _counterpart(self._built, name, layer)
-        blank = _blank(layer, "cpu")
+        blank = _blank(layer, "cpu", self._zeros(layer))
         values = {key: p.detach() for key, p in blank.named_parameters(recurse=False)}
         for value in values.values():
             value.view(-1)[:1] = torch.nan  # still there afterwards if no initialiser wrote this parameter
@@ -67,6 +68,16 @@ class FreshValues:
             ) from error
         values = {key: p.detach() for key, p in blank.named_parameters(recurse=False)}
         return {key: value for key, value in values.items() if not value.reshape(-1)[:1].isnan().any()}
+
+    def _zeros(self, layer: nn.Module) -> dict[str, Tensor]:
+        """Room for the layer's largest real parameter. New memory for each would cost more than the drawing."""
+        own = [(key, p) for key, p in layer._parameters.items() if p is not None and initialisable(p)]
+        key, largest = max(own, key=lambda x: x[1].numel())
+        if largest.is_complex():
+            return {}
+        if len(self._scratch) < largest.numel():
+            self._scratch = self._scratch.new_empty(largest.numel())
+        return {key: self._scratch[: largest.numel()].zero_().view(largest.shape)}
 
 
 def _takes_no_argument(function: Callable[..., Any]) -> bool:
@@ -88,7 +99,7 @@ def _counterpart(built: dict[str, nn.Module], name: str, layer: nn.Module) -> di
     return {key: parameter.detach().to("cpu", copy=True) for key, parameter in theirs.items()}
 
 
-def _blank(layer: nn.Module, device: str) -> nn.Module:
+def _blank(layer: nn.Module, device: str, ready: dict[str, Tensor]) -> nn.Module:
     """A stand-in that shares no tensor with the layer. Its children are on the meta device, and cost nothing."""
 
     def detached(value: Any) -> Any:
@@ -105,10 +116,13 @@ def _blank(layer: nn.Module, device: str) -> nn.Module:
         {key: detached(value) for key, value in vars(layer).items() if key != "_is_hf_initialized"}
     )
     vars(blank).update(
-        _parameters={key: empty(parameter) for key, parameter in layer._parameters.items()},
+        _parameters={
+            key: nn.Parameter(ready[key]) if key in ready else empty(p)
+            for key, p in layer._parameters.items()
+        },
         _buffers={key: detached(buffer) for key, buffer in layer._buffers.items()},
         _modules={
-            key: None if child is None else _blank(child, "meta") for key, child in layer._modules.items()
+            key: None if child is None else _blank(child, "meta", {}) for key, child in layer._modules.items()
         },
     )
     return blank

@@ -182,7 +182,7 @@ class Passes:
         previous, frame[1] = frame[1], position
         if (entry := self._tape.get(position)) is not None:
             self._modules, self._calls = entry.modules, entry.calls
-            with unobserved(torch.device("cpu")):
+            with unobserved():
                 return cloned(entry.output)
         self._modules += 1
         if layer in self._names:
@@ -200,7 +200,7 @@ class Passes:
         call, self._calls = self._calls, self._calls + 1
         if self._target not in (call, -1):
             return
-        with unobserved(x.device):
+        with unobserved():
             if self._number == 0 and self._memory:
                 spots = torch.arange(0, x.numel(), x.numel() // _PROBED_VALUES | 1, device=x.device)
                 self._probes[call] = x.take(spots)
@@ -221,7 +221,7 @@ class Passes:
             del tape[at]
         if spent in tape:
             tape[spent] = tape[spent]._replace(output=None, size=0)
-        with unobserved(tensors[0].device):
+        with unobserved():
             tape[position] = _Entry(cloned(output), size, self._modules, self._calls)
         self._free += freed - size
 

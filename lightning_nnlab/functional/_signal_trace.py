@@ -1,18 +1,18 @@
 """Following a forward pass function by function: module hooks miss functional activations and every sum."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from lightning_nnlab.functional import _signal_ops as ops
 from lightning_nnlab.functional._capture import in_backward, unobserved
 from lightning_nnlab.functional._elementwise import in_transform
+from lightning_nnlab.functional._following import Finish, LayerFollower, plain_tensors
 from lightning_nnlab.functional._lineage import Lineage, Node, Source, carriers
 from lightning_nnlab.functional._modules import whole
 from lightning_nnlab.functional._signal_readings import (
@@ -25,9 +25,7 @@ from lightning_nnlab.functional._signal_readings import (
     reduce,
 )
 
-_FUSED = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _MOST_HELD = 1 << 22  # values in subsamples that wait to be reduced
-_Finish = Callable[[Tensor], None]
 
 
 @cache
@@ -37,19 +35,7 @@ def _op(name: str) -> str:
     return name[1:] if name in ("iadd", "radd", "imul", "rmul", "rmatmul") else name
 
 
-def _tensors(values: Any) -> list[Tensor]:
-    """The ordinary tensors among arguments or results, and in lists of them."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            if value.layout == torch.strided and not value.is_nested:
-                found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += _tensors(value)
-    return found
-
-
-class SignalTrace(TorchFunctionMode):
+class SignalTrace(LayerFollower):
     """Takes readings at each weight layer, activation and residual sum that runs inside `running()`.
 
     Args:
@@ -67,35 +53,16 @@ class SignalTrace(TorchFunctionMode):
         on_error: Callable[[Exception], None] | None = None,
         keep_fused: bool = False,
     ) -> None:
-        super().__init__()
-        self._names = {
-            layer: name
-            for name, layer in layers.items()
-            if "parametrizations" not in name.split(".") and not isinstance(layer, torch.jit.ScriptModule)
-        }
-        self._selected, self._on_error, self._keep_fused = selected, on_error, keep_fused
+        super().__init__(layers, selected, keep_fused)
+        self._on_error = on_error
         self._lineage = Lineage(x for layer in layers.values() for x in layer._buffers.values())
-        self._hooks: dict[nn.Module, list[Any]] = {}
-        self._stack: list[tuple[str, _Finish | None]] = [("", None)]
-        self._fused: nn.Module | None = None
         self._broken = False
         self._depth = 0
         self._feeding = 0  # the nodes, as bits, that some weight layer's input descends from
         self._readings: list[tuple[Reading, int | None]] = []
         self._without_units: list[tuple[str, int]] = []
-        self._unseen: dict[str, None] = {}
         self._waiting: list[Reading] = []
         self._held = 0
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        try:
-            self._hook(self._names)
-            _push_mode(self)
-            yield
-        finally:
-            self._withdraw()
-            self._unhook(self._names)
 
     def readings(self) -> list[Reading]:
         """One for each point, in the order of the forward pass."""
@@ -120,7 +87,7 @@ class SignalTrace(TorchFunctionMode):
         if op == "add" or op in ops.ACTIVATIONS:  # these may be about to overwrite what we need
             finish = self._safely(self._before, op, args, kwargs)
         result = func(*args, **kwargs)
-        if outputs := _tensors([args[0] if op == "setitem" else result]):
+        if outputs := plain_tensors([args[0] if op == "setitem" else result]):
             if finish is None:
                 self._safely(self._after, op, args, kwargs, outputs)
             else:
@@ -138,8 +105,8 @@ class SignalTrace(TorchFunctionMode):
             self._on_error(error)
             return None
 
-    def _before(self, op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> _Finish | None:
-        inputs = _tensors((*args, *kwargs.values()))
+    def _before(self, op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
+        inputs = plain_tensors((*args, *kwargs.values()))
         if not inputs or not inputs[0].is_floating_point():
             return None
         if op == "add":
@@ -150,7 +117,7 @@ class SignalTrace(TorchFunctionMode):
         return self._activation("relu" if op.startswith("clamp") else op, curve, inputs[0])
 
     def _after(self, op: str, args: Sequence[Any], kwargs: dict[str, Any], outputs: list[Tensor]) -> None:
-        inputs = _tensors((*args, *kwargs.values()))
+        inputs = plain_tensors((*args, *kwargs.values()))
         is_blank = op.startswith("new_") or op.endswith("_like")
         if op in ops.FIRST_ONLY and args:
             inputs = inputs[:1]
@@ -191,7 +158,7 @@ class SignalTrace(TorchFunctionMode):
             self._readings.append((reading, None))
         return True
 
-    def _activation(self, op: str, curve: ops.Curve, x: Tensor) -> _Finish:
+    def _activation(self, op: str, curve: ops.Curve, x: Tensor) -> Finish:
         parent, module = self._lineage.of(x), self._stack[-1][0]
         axis = 1 if parent.axis is None and x.ndim == 2 else parent.axis
         reading = self._open("activation", op, parent, x)
@@ -225,7 +192,7 @@ class SignalTrace(TorchFunctionMode):
         self._read(read_output, reading, tensor=y, axis=axis)
         self._readings[position] = reading, None
 
-    def _sum(self, terms: list[Tensor], alpha: float) -> _Finish | None:
+    def _sum(self, terms: list[Tensor], alpha: float) -> Finish | None:
         nodes = [self._lineage.of(x) for x in terms[:2]]
         if (position := self._lineage.skip_of(*nodes)) is None:
             return None
@@ -260,13 +227,13 @@ class SignalTrace(TorchFunctionMode):
 
     def _read(self, reader: Any, reading: Reading, *args: Any, tensor: Tensor, axis: int | None) -> None:
         # Autocast and autograd do no harm to a copy of a detached tensor, and hiding from them takes time.
-        with unobserved(tensor.device) if torch._C._len_torch_dispatch_stack() else nullcontext():
+        with unobserved() if torch._C._len_torch_dispatch_stack() else nullcontext():
             reader(reading, *args, whole(tensor), axis)
         if reader is read_output:
             self._waiting.append(reading)
             self._held += sum(sample.numel() for sample in reading.held.values())
             if self._held > _MOST_HELD:
-                with unobserved(tensor.device):
+                with unobserved():
                     self._reduce()
 
     def _reduce(self) -> None:
@@ -274,64 +241,12 @@ class SignalTrace(TorchFunctionMode):
             reduce(reading)
         self._waiting, self._held = [], 0
 
-    def _enter(self, layer: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if in_backward():
-            return
-        self._resume()
-        name = self._names[layer]
-        if self._keep_fused and _may_fuse(layer):
-            if name in self._selected:
-                self._unseen[name] = None
-            self._fused = layer
-            self._withdraw()
-            self._unhook(layer.modules())
-            return
-        self._stack.append((name, None))
+    def _entered(self, layer: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
+        """One of this package's activations is read whole, and not function by function."""
         if ops.is_own_activation(layer) and not in_transform():
-            for x in _tensors((*args, *kwargs.values()))[:1]:
-                self._stack[-1] = name, self._safely(self._activation, "activation", ops.Curve(), x)
+            for x in plain_tensors((*args, *kwargs.values()))[:1]:
+                return self._safely(self._activation, "activation", ops.Curve(), x)
+        return None
 
-    def _leave(self, layer: nn.Module, args: Sequence[Any], output: Any) -> None:
-        if in_backward():
-            return
-        self._resume()
-        if len(self._stack) > 1 and self._stack[-1][0] == self._names[layer]:
-            if (finish := self._stack[-1][1]) is not None and isinstance(output, Tensor):
-                self._safely(finish, output)
-            self._stack.pop()
-
-    def _resume(self) -> None:
-        """A fused layer has no hook to say that it has returned, so the next hook of any other does."""
-        if self._fused is not None:
-            self._hook([layer for layer in self._fused.modules() if layer in self._names])
-            self._fused = None
-            _push_mode(self)
-
-    def _withdraw(self) -> None:
-        """Leave the stack of modes, from wherever in it."""
-        modes = _get_current_function_mode_stack()
-        for _ in modes:
-            _pop_mode()
-        for mode in modes:
-            if mode is not self:
-                _push_mode(mode)
-
-    def _hook(self, layers: Any) -> None:
-        for layer in layers:
-            self._hooks[layer] = [
-                layer.register_forward_pre_hook(self._enter, with_kwargs=True),
-                layer.register_forward_hook(self._leave, always_call=True),
-            ]
-
-    def _unhook(self, layers: Any) -> None:
-        for layer in layers:
-            for handle in self._hooks.pop(layer, ()):
-                handle.remove()
-
-
-def _may_fuse(layer: nn.Module) -> bool:
-    if not isinstance(layer, _FUSED) or layer.training:
-        return False
-    if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in layer.parameters()):
-        return False
-    return any(getattr(part, "batch_first", False) for part in layer.modules())
+    def _left(self, finish: Finish, output: Tensor) -> None:
+        self._safely(finish, output)

@@ -18,6 +18,8 @@ def is_batch_norm(layer: nn.Module) -> bool:
 
 
 class Drift(NamedTuple):
+    """How far running statistics are from a layer's inputs."""
+
     drift: float
     """The distance in standard deviations, with the expected sampling noise taken out."""
     noise: float

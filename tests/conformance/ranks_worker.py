@@ -121,6 +121,10 @@ def fit(folder, world, strategy, callbacks, *others, optimizers=kit.sgd, data=No
     }
 
 
+def heavy_steps(module):
+    return torch.optim.Adam(module.parameters(), 0.02)
+
+
 def loader(data, world):
     """Each step's global batch is the same on any number of ranks."""
     sampler = torch.utils.data.DistributedSampler(data, shuffle=False) if world > 1 else None
@@ -186,7 +190,10 @@ def scenarios(root, rank, world):
             )
         if world == 3:
             continue
-        yield run(f"still-{strategy}", strategy, build(*CALLBACKS), optimizers=still)
+        # Retrain's losses pass through BatchNorm, and so depend a little on the local batch.
+        exact = [name for name in CALLBACKS if name != "Retrain"]
+        yield run(f"still-{strategy}", strategy, build(*exact), optimizers=still)
+        yield run(f"retrain-{strategy}", strategy, build("Retrain"), optimizers=heavy_steps)
         folder = root / f"saved-{strategy}"
         saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
         yield run(

@@ -73,6 +73,15 @@ def test_an_event_before_any_forward_pass(runs, strategy):
 
 
 @every_strategy
+def test_retrain_shrinks_about_as_far_on_two_ranks_as_on_one(runs, strategy):
+    one, two = runs[1][0]["retrain-single"], runs[2][0][f"retrain-{strategy}"]
+    assert two["states"]["Retrain"]["norms"] == pytest.approx(one["states"]["Retrain"]["norms"])
+    assert two["states"]["Retrain"]["shrinks"] == pytest.approx(one["states"]["Retrain"]["shrinks"], abs=0.06)
+    assert min(two["states"]["Retrain"]["shrinks"]) < 0.98
+    promises.assert_identical(two["weights"], runs[2][1][f"retrain-{strategy}"]["weights"])
+
+
+@every_strategy
 def test_monitors_change_nothing(runs, strategy):
     promises.assert_identical(*(runs[2][0][f"{x}-{strategy}"]["weights"] for x in ("all", "unwatched")))
 

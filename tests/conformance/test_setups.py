@@ -168,7 +168,7 @@ assert not {"matplotlib", "sklearn", "torchvision", "roma", "optuna"} & (set(sys
 from tests import kit
 callbacks = build(*CALLBACKS)
 kit.fit(*callbacks)
-print(sum(len(getattr(callback, "events", [])) for callback in callbacks))
+print(*(len(callback.events) for callback in callbacks if callback.name == "ShrinkAndPerturb"))
 """
     root = Path(__file__).parents[2]
     done = subprocess.run(

@@ -100,4 +100,6 @@ def _study(name: str, shared: Config, spec: dict[str, Any], quick: bool) -> Stud
             config |= _QUICK
             tune = tune | {"trials": 2} if "trials" in tune else {key: x[:1] for key, x in tune.items()}
         arms.append(Arm(tuple(str(label) for label, _ in choice), config, tune))
-    return Study(name, axes=list(axes), arms=arms, **spec | ({"seeds": 1} if quick else {}))
+    if quick:
+        spec["seeds"] = 1
+    return Study(name, axes=list(axes), arms=arms, **spec)

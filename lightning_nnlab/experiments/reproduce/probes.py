@@ -94,7 +94,7 @@ class CompareStatistics(Callback):
         self.last = batch
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        test, model = list(trainer.datamodule.test_dataloader())[:16], deepcopy(pl_module)
+        test, model = trainer.datamodule.test_dataloader(), deepcopy(pl_module)
         row = {"statistics/moving_accuracy": _accuracy(model, test)}
         for name, batches in (("last", [self.last]), ("population", _samples(trainer, 2048)[0].split(256))):
             F.recalibrate_batch_norm(model, batches)
@@ -111,7 +111,7 @@ class Profile(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         images, model, means = _samples(trainer, 1024)[0], deepcopy(pl_module), []
         for layer in model.modules():
-            if isinstance(layer, tuple(ACTIVATIONS.values())):
+            if type(layer) in ACTIVATIONS.values():
                 layer.register_forward_hook(lambda _, __, y: means.append(float(y.mean())))
         rows = []
         for point in F.signal_profile(model, [images]).values():
@@ -144,10 +144,8 @@ class Episodes(Callback):
     """A `MetaLearner`'s episodes under "adam", "sgd" or the learned optimiser in a checkpoint."""
 
     def __init__(self, optimizer: str | Path, lr: float = 1.0) -> None:
-        known = {"adam": torch.optim.Adam, "sgd": partial(torch.optim.SGD, momentum=0.9)}
-        self.make: Any = partial(
-            known.get(str(optimizer), partial(LearnedOptimizer, network=optimizer)), lr=lr
-        )  # type: ignore[arg-type]
+        known: dict[object, Any] = {"adam": torch.optim.Adam, "sgd": partial(torch.optim.SGD, momentum=0.9)}
+        self.make = partial(known.get(optimizer) or partial(LearnedOptimizer, network=optimizer), lr=lr)
         self.seed = 0
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:

@@ -1,14 +1,14 @@
 """The real images of the experiments, read once in each process."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Subset
 
 from lightning_nnlab.data import DigitsData, ImageData, ImageFolderData, TorchvisionData
-from lightning_nnlab.data.image_data import Part
+from lightning_nnlab.data.image_data import Part, lot
 from lightning_nnlab.data.images import TensorImages, collate
 
 
@@ -53,7 +53,9 @@ class RealImages(ImageData):
 
     def load(self, split: str) -> Part:
         images, rows = _load(self._sources, self._name, split, self.seed if split == "train" else 0)
-        return Part(images, rows[:: self._val_every] if split == "val" else rows)
+        if split == "val":  # a folder lists them by class, and some measurements take only the first few
+            rows = sorted(rows[:: self._val_every], key=partial(lot, "validation"))
+        return Part(images, rows)
 
     def train_dataset(self, epoch: int) -> Subset[Any]:
         return super().train_dataset(epoch + self._early)

@@ -100,7 +100,7 @@ class Trial:
                 num_classes=datamodule.num_classes, image_shape=datamodule.image_shape, **model_args
             )
             options.setdefault("max_epochs", datamodule.epochs)
-        callbacks = [_StopIfDiverged()]
+        callbacks: list[pl.Callback] = [_StopIfDiverged()]
         for name, arguments in sections["callbacks"].items():
             if arguments is not None:
                 kind = getattr(lightning_nnlab if name in lightning_nnlab.__all__ else probes, name)

@@ -16,7 +16,7 @@ studies:
       Network:
         Plain: {model.network_args.batch_norm: false}
         BatchNorm: {}
-      Learning rate:
+      Learning rate: &rates
         0.003: {model.lr: 0.003}
         0.01: {model.lr: 0.01}
         0.03: {model.lr: 0.03}
@@ -24,6 +24,21 @@ studies:
         0.3: {model.lr: 0.3}
         1: {model.lr: 1}
     report: &accuracy {"Test accuracy, %": test/accuracy}
+  rates_residual:
+    title: A residual MLP at each learning rate
+    set:
+      data.name: fashion_mnist
+      data.train_size: 10000
+      data.epochs_per_round: 2
+      model.network: residual
+      model.network_args: {kind: mlp, depth: 4, width: 64}
+      model.schedule: cosine
+    vary:
+      Network:
+        Plain: {model.network_args.scheme: none}
+        BatchNorm: {model.network_args.scheme: batch_norm}
+      Learning rate: *rates
+    report: *accuracy
   sigmoid:
     title: Ten sigmoid layers
     set:

@@ -12,7 +12,7 @@ studies:
       model.channels_last: true
       trainer.check_val_every_n_epoch: 2
       trainer.precision: bf16-mixed
-      callbacks.MemorizationMonitor: {critical_sample_radius: 0.004}
+      callbacks.MemorizationMonitor: {critical_sample_radius: 0.002}
     vary:
       Labels redrawn:
         0%: {}

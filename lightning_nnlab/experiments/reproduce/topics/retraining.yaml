@@ -25,17 +25,15 @@ studies:
           model.lr: 0.05
           model.weight_decay: 0.01
           callbacks.ShrinkAndPerturb: &warm {shrink: 1, perturb: 0}
-          skip: [12, 36]
+          skip: [12]
         Shrink 0.6, perturb 0.01:
           model.weight_decay: 0.002
           callbacks.ShrinkAndPerturb: &paper {shrink: 0.6, perturb: 0.01}
-          skip: [12, 36]
-        Retrain: {model.weight_decay: 0.002, callbacks.Retrain: {}, skip: [36]}
+          skip: [12]
+        Retrain: {model.weight_decay: 0.002, callbacks.Retrain: {}}
       Epochs a round: &epochs
-        2: {data.epochs_per_round: 2}
         4: {data.epochs_per_round: 4}
         12: {data.epochs_per_round: 12}
-        36: {data.epochs_per_round: 36}
     report: &accuracy {"Test accuracy, %": test/accuracy}
   augmented:
     title: CIFAR-10 with flips and shifts
@@ -51,7 +49,7 @@ studies:
         Warm start: {callbacks.ShrinkAndPerturb: *warm, skip: [12, 36]}
         Shrink 0.6, perturb 0.01: {callbacks.ShrinkAndPerturb: *paper, skip: [12, 36]}
         Retrain: {callbacks.Retrain: {}, skip: [36]}
-      Epochs a round: *epochs
+      Epochs a round: {<<: *epochs, 36: {data.epochs_per_round: 36}}
     report: *accuracy
   fashion:
     title: Fashion-MNIST, with the settings of CIFAR-10
@@ -59,7 +57,7 @@ studies:
     vary:
       Start: *plain
       Epochs a round:
-        4: {data.epochs_per_round: 4}
+        4: {data.epochs_per_round: 4, skip: ["Shrink 0.6, perturb 0.01"]}
         12: {data.epochs_per_round: 12, skip: [Warm start, "Shrink 0.6, perturb 0.01", Retrain]}
     report: *accuracy
   no_batch_norm:
@@ -74,9 +72,8 @@ studies:
       Start:
         From scratch: {data.rounds: 1, tune: {model.lr: [0.003, 0.01], model.weight_decay: [0.01, 0.5]}}
         Warm start: {callbacks.ShrinkAndPerturb: *warm}
-        Shrink 0.6, perturb 0.01: {callbacks.ShrinkAndPerturb: *paper}
         Retrain: {callbacks.Retrain: {}}
       Epochs a round:
         4: {data.epochs_per_round: 4}
-        12: {data.epochs_per_round: 12, skip: [Warm start, "Shrink 0.6, perturb 0.01", Retrain]}
+        12: {data.epochs_per_round: 12, skip: [Warm start, Retrain]}
     report: *accuracy
