@@ -43,6 +43,7 @@ _REWRITES = (
     (r'in "<unicode string>", ', "at "),
     (r"(?m)^ *- ", ""),
     (r"\s*\n\s*", " "),
+    (r"Expected a path but .*?(There is no class named \S+).*", r"\1"),
 )
 
 

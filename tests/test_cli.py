@@ -1,3 +1,4 @@
+import shlex
 import subprocess
 import sys
 import types
@@ -7,7 +8,7 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from pytorch_lightning import Trainer
+from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -17,6 +18,7 @@ from lightning_nnlab.data.images import TensorImages
 from lightning_nnlab.experiments.runner import build_cli
 from lightning_nnlab.models import ImageClassifier
 from lightning_nnlab.models.networks import BasicBlock
+from tests.conformance.promises import restoring_ctrl_c
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 DIGITS = (CONFIGS / "digits.yaml").read_text(encoding="utf-8")
@@ -201,3 +203,22 @@ def test_the_fsdp_config_builds_its_strategy():
     section = yaml.safe_load((CONFIGS / "cifar10_fsdp.yaml").read_text(encoding="utf-8"))["trainer"]
     strategy = parser.instantiate_classes(parser.parse_object({"trainer": section})).trainer.strategy
     assert strategy.kwargs["auto_wrap_policy"](BasicBlock(1, 1, 1), recurse=False)
+
+
+class CtrlC(Callback):
+    def on_train_epoch_start(self, trainer, pl_module):
+        if trainer.current_epoch == 1 and not trainer.ckpt_path:
+            raise KeyboardInterrupt
+
+
+def test_ctrl_c_says_how_to_resume(capsys):
+    command = ["fit", *write(DIGITS), "--trainer.max_epochs=2", f"--trainer.callbacks+={__name__}.CtrlC"]
+    with pytest.raises(SystemExit), restoring_ctrl_c():
+        main(command)
+    main([*command, *shlex.split(capsys.readouterr().err.split("repeat the command with")[1])])
+    assert len(logged(0, "val/accuracy")) == len(logged(1, "val/accuracy")) == 1
+
+
+def test_a_misspelt_callback_is_named_in_a_line():
+    with pytest.raises(SystemExit, match=r"callbacks: There is no class named Retrian$"):
+        main(["fit", *write(DIGITS), "--trainer.callbacks+=Retrian"])

@@ -85,4 +85,4 @@ def rows(*only):
             contenders = {name: (SINGLE | GROUPS)[name] for name in only[1:]} or (
                 SINGLE if small else {}
             ) | GROUPS
-            yield from table(workload, contenders, 3 if small else 2, workload.title)
+            yield from table(workload, contenders, 3 if small else 1, workload.title)

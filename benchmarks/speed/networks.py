@@ -53,7 +53,7 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "tiny": Workload("tiny MLP", lambda: mlp(64, 10, [64, 64], batch_norm=True), (1, 8, 8), 32, 600, False),
-    "reference": Workload("reference", reference_resnet, (3, 32, 32), 128, 200, True),
+    "reference": Workload("reference", reference_resnet, (3, 32, 32), 128, 100, True),
     "resnet50": Workload("ResNet-50", resnet50, (3, 64, 64), 16, 100, True),
     "transformer": Workload("transformer", Transformer, (3, 32, 32), 32, 100, True),
     "deep": Workload("1,000 layers", deep, (1, 8, 8), 128, 100, False),

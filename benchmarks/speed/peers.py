@@ -61,7 +61,7 @@ def monitors():
         "delve": lambda: [Delve()],
         "bolts": bolts,
     }
-    seconds = time_fits(WORKLOADS["reference"]._replace(steps=100), contenders, 3)
+    seconds = time_fits(WORKLOADS["reference"], contenders, 3)
     added = {name: turns - seconds["bare"] for name, turns in seconds.items()}
     for ours, peer in (("AlignmentMonitor", "delve"), ("SignalMonitor", "bolts")):
         a, b = (fit_ratio(seconds[name], seconds["bare"]).middle for name in (ours, peer))

@@ -93,6 +93,10 @@ class Monitor(NNLabCallback):
             with self.guarded():
                 logs.text(trainer, "findings", as_markdown(names, findings))
                 print(as_text(names, findings))
+                for writer in logs.writers(trainer)[:1]:
+                    print(
+                        f"For the charts, open {writer.log_dir} in TensorBoard, at Custom Scalars and Images"
+                    )
 
 
 class SampledMonitor(Monitor):

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import shlex
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -98,6 +100,15 @@ class NnlabCLI(LightningCLI):
         trainer = config.trainer
         if getattr(data, "num_rounds", 1) > 1 and trainer.max_epochs is None and trainer.max_steps == -1:
             trainer.max_epochs = data.num_rounds * data.epochs_per_round
+
+    def fit(self, **kwargs: Any) -> None:
+        try:
+            self.trainer.fit(**kwargs)
+        finally:
+            saver: Any = self.trainer.checkpoint_callback
+            saved = getattr(saver, "last_model_path", "") or getattr(saver, "best_model_path", "")
+            if self.trainer.interrupted and self.trainer.is_global_zero and saved:
+                print(f"To resume, repeat the command with --ckpt_path {shlex.quote(saved)}", file=sys.stderr)
 
     def after_instantiate_classes(self) -> None:
         if self.subcommand not in (None, "fit") and self.run_config.get("ckpt_path") is None:

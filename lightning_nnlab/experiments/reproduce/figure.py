@@ -54,6 +54,8 @@ def _curves(axes: Any, study: Study, outcomes: list[Outcome], panel: dict[str, A
         (line,) = axes.plot(np.add(x, panel["x"] == "epoch"), middle, label=", ".join(outcome.labels))
         if panel.get("band", True):
             axes.fill_between(line.get_xdata(), low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    if panel["x"] in ("step", "epoch"):
+        axes.locator_params(axis="x", integer=True)
     axes.set(xlabel=panel["x"].capitalize(), ylabel=panel["y"])
 
 
@@ -75,6 +77,6 @@ def _points(axes: Any, study: Study, outcomes: list[Outcome], panel: dict[str, A
         axes.errorbar(
             where, middle, np.abs([middle - low, high - middle]), fmt=style, markersize=4, label=name
         )
-    slanted = {"rotation": 35, "ha": "right"} if sum(map(len, ticks)) > 36 else {}
+    slanted = {"rotation": 35, "ha": "right"} if sum(map(len, ticks)) > 44 else {}
     axes.set_xticks(range(len(ticks)), ticks, fontsize=9, **slanted)
     axes.set(xlabel=study.axes[-1] if numeric else "", ylabel=labels[0], xlim=(-0.5, len(ticks) - 0.5))

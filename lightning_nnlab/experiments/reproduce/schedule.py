@@ -41,7 +41,7 @@ class Scheduler:
             self._pool.shutdown(cancel_futures=True)
 
     def run(self, study: Study, folder: Path) -> list[Outcome]:
-        """Tuning sees only validation data, and only seed 0 unless the study is about tuning itself."""
+        """Tuning sees only validation data, and only seed 0 unless the study tunes each seed."""
 
         def trial(arm: Arm, setting: Config, seed: int) -> Trial:
             names = [*arm.labels, *(f"{key.split('.')[-1]}={value}" for key, value in setting.items())]

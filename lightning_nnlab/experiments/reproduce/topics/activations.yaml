@@ -54,6 +54,7 @@ studies:
     title: sin x beyond the training range
     median: true
     seeds: 5
+    tune_each_seed: true  # extrapolation depends on the seed, so each one chooses on its own validation error
     tune_by: val/loss
     set: &regression
       model.class: Regressor

@@ -25,15 +25,16 @@ studies:
           model.lr: 0.05
           model.weight_decay: 0.01
           callbacks.ShrinkAndPerturb: &warm {shrink: 1, perturb: 0}
-          skip: [12]
+          skip: [12, 36]
         Shrink 0.6, perturb 0.01:
           model.weight_decay: 0.002
           callbacks.ShrinkAndPerturb: &paper {shrink: 0.6, perturb: 0.01}
-          skip: [12]
-        Retrain: {model.weight_decay: 0.002, callbacks.Retrain: {}}
+          skip: [12, 36]
+        Retrain: {model.weight_decay: 0.002, callbacks.Retrain: {}, skip: [36]}
       Epochs a round: &epochs
         4: {data.epochs_per_round: 4}
         12: {data.epochs_per_round: 12}
+        36: {data.epochs_per_round: 36}
     report: &accuracy {"Test accuracy, %": test/accuracy}
   augmented:
     title: CIFAR-10 with flips and shifts
@@ -49,7 +50,7 @@ studies:
         Warm start: {callbacks.ShrinkAndPerturb: *warm, skip: [12, 36]}
         Shrink 0.6, perturb 0.01: {callbacks.ShrinkAndPerturb: *paper, skip: [12, 36]}
         Retrain: {callbacks.Retrain: {}, skip: [36]}
-      Epochs a round: {<<: *epochs, 36: {data.epochs_per_round: 36}}
+      Epochs a round: *epochs
     report: *accuracy
   fashion:
     title: Fashion-MNIST, with the settings of CIFAR-10
