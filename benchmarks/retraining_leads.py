@@ -142,7 +142,6 @@ def train_round(net, initial, images, labels, old, ease, r):
             for rows in (torch.randperm(old)[:512], slice(old, old + 512))
         )
         r, budget = replace(r, shrink=float((fitted / unseen).pow(r.adapt).clamp(0.3, 1))), budget - 1024 / 3
-        print(round(r.shrink, 2), end=" ")
     if old:
         restart_(net, initial, r)
 

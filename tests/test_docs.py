@@ -18,7 +18,12 @@ ROOT = Path(__file__).parents[1]
 FILES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 _SHORT = ["--trainer.limit_train_batches=2", "--trainer.limit_val_batches=1", "--trainer.accelerator=cpu"]
 _ROUNDS = [*_SHORT, "--data.epochs_per_round=1", "--seeds=1"]
-CUTS = {"fit": [*_SHORT, "--trainer.max_epochs=1"], "test": [], "demo": _ROUNDS, "compare": _ROUNDS}
+CUTS = {
+    "fit": [*_SHORT, "--trainer.max_epochs=1", "--trainer.check_val_every_n_epoch=1"],
+    "test": [],
+    "demo": _ROUNDS,
+    "compare": _ROUNDS,
+}
 CUTS |= {"search": [*CUTS["fit"], "--search.trials=2"], "reproduce": ["--quick", "--jobs=1"]}
 
 

@@ -72,9 +72,13 @@ studies:
     vary:
       Start:
         From scratch: {data.rounds: 1, tune: {model.lr: [0.003, 0.01], model.weight_decay: [0.01, 0.5]}}
-        Warm start: {callbacks.ShrinkAndPerturb: *warm}
-        Retrain: {callbacks.Retrain: {}}
+        Warm start: {callbacks.ShrinkAndPerturb: *warm, skip: [12]}
+        Retrain: {callbacks.Retrain: {}, skip: [12]}
+        Warm start, as tuned for scratch:
+          <<: &tuned {model.lr: 0.01, model.weight_decay: 0.5, skip: [12]}
+          callbacks.ShrinkAndPerturb: *warm
+        Retrain, as tuned for scratch: {<<: *tuned, callbacks.Retrain: {}}
       Epochs a round:
         4: {data.epochs_per_round: 4}
-        12: {data.epochs_per_round: 12, skip: [Warm start, Retrain]}
+        12: {data.epochs_per_round: 12}
     report: *accuracy

@@ -80,7 +80,7 @@ studies:
     panels: [{x: kept/shrink, y: kept/accuracy, axes: {xlabel: Shrink, ylabel: "Training accuracy, %"}}]
   fixed_data:
     title: Shrinking at every step, as a regulariser on fixed data
-    set: {data.rounds: [4000], callbacks.ShrinkAndPerturb: null}
+    set: {data.rounds: [4000], callbacks.ShrinkAndPerturb: null, callbacks.RecalibrateBatchNorm: {}}
     vary:
       Regulariser:
         None: {}
