@@ -1,4 +1,4 @@
-"""Carry on from the last model when data arrives, in a third of the epochs that a fresh one needs."""
+"""Carry on from the last model when data arrives, shrinking it as far as it has memorised."""
 
 from collections.abc import Sequence
 from functools import partial
