@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nnlab.functional._modules import named_layers
-from lightning_nnlab.functional._random import borrowed_rng
+from lightning_nnlab.functional._random import borrowed_cpu_generator, borrowed_rng
 
 
 def initialisable(tensor: Tensor) -> bool:
@@ -53,8 +53,9 @@ class FreshValues:
         values = {key: p.detach() for key, p in blank.named_parameters(recurse=False)}
         for value in values.values():
             value.view(-1)[:1] = torch.nan  # still there afterwards if no initialiser wrote this parameter
+        borrow = borrowed_rng if self.can_fail(layer) else borrowed_cpu_generator
         try:
-            with borrowed_rng(self._seed, name), torch.no_grad():
+            with borrow(self._seed, name), torch.no_grad():
                 if reset := getattr(blank, "reset_parameters", None) or getattr(
                     blank, "_reset_parameters", None
                 ):

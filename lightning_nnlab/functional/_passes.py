@@ -7,6 +7,7 @@ been through is not run again: its output is replayed. So a sweep costs little m
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
+from itertools import islice, takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -98,6 +99,7 @@ class Passes:
         self._padding = padding(batches, sync) if self._sharded else 0
         self._memory = 0 if self._sharded else memory
         self._probes: dict[int, Tensor] = {}
+        self._latest: dict[tuple[int, int], tuple[int, int]] = {}
 
     def solve(self, work: Callable[[], T], undo: Callable[[], None]) -> T:
         """Do `work`, which sweeps. If the model cannot be replayed, `undo` it and do it again the slow way.
@@ -118,7 +120,7 @@ class Passes:
     def sweep(self, see: Observer, collect: Callable[[], T]) -> Generator[list[T], None, None]:
         """For each round, yield what every rank's `collect` made of what `see` saw. The caller then settles."""
         tapes: dict[int, dict[int, _Entry]] = {number: {} for number in range(len(self._batches))}
-        self._free, self._probes, self._target = self._memory, {}, 0
+        self._free, self._probes, self._latest, self._target = self._memory, {}, {}, 0
 
         def advance() -> tuple[bool, T]:
             reached = False
@@ -188,6 +190,8 @@ class Passes:
         if layer in self._names:
             self._arrive(layer, next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)))
         self._frames.append([type(layer).forward is nn.Sequential.forward, None])
+        if getattr(forward, "__func__", None) is nn.Sequential.forward and len(args) == 1:
+            forward = partial(self._sequence, layer, position)
         try:
             output = forward(*args, **kwargs)
         finally:
@@ -195,6 +199,20 @@ class Passes:
         if self._memory and self._target >= 0:
             self._record(position, output, previous if frame[0] else None)
         return output
+
+    def _sequence(self, layers: Any, position: int, x: Any) -> Any:
+        """`Sequential.forward`, from the latest layer whose output is kept. Replaying each would be quadratic."""
+        start, at = self._latest.get((self._number, position), (0, -1))
+        if start and at in self._tape:
+            self._modules, x = at, None
+        else:
+            start = 0
+        for index, layer in islice(enumerate(layers), start, None):
+            at = self._modules
+            x = layer(x)
+            if self._modules > at and at in self._tape and self._tape[at].output is not None:
+                self._latest[self._number, position] = index, at
+        return x
 
     def _arrive(self, layer: nn.Module, x: Tensor) -> None:
         call, self._calls = self._calls, self._calls + 1
@@ -212,7 +230,7 @@ class Passes:
     def _record(self, position: int, output: Any, spent: int | None) -> None:
         """Keep `output` in place of all from inside its module. In a Sequential the one before is `spent` too."""
         tensors, tape = tensors_in(output), self._tape
-        inside = [at for at in tape if at > position]
+        inside = list(takewhile(lambda at: at > position, reversed(tape)))  # the tape is in order
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         freed = sum(tape[at].size for at in (*inside, spent) if at in tape)
         if not tensors or size > self._free + freed:

@@ -40,3 +40,14 @@ def borrowed_rng(*key: object) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def borrowed_cpu_generator(*key: object) -> Iterator[None]:
+    """The same for code that draws only from torch on the CPU, which spares copying Python's and NumPy's state."""
+    state = torch.default_generator.get_state()
+    try:
+        torch.default_generator.manual_seed(derive_seed(*key))
+        yield
+    finally:
+        torch.default_generator.set_state(state)

@@ -334,3 +334,13 @@ def test_it_mends_overflowed_statistics_under_inference_mode(exact):
     assert all(a is b and not a.is_inference() for a, b in zip(model.buffers(), buffers, strict=True))
     assert_close(statistics(model), oracle(model, by_class()), rtol=1e-4, atol=1e-5)
     model(by_class()).sum().backward()
+
+
+def test_a_long_sequence_is_not_replayed_from_its_start():
+    model, calls = nn.Sequential(*(nn.BatchNorm1d(2) for _ in range(60))), []
+    for layer in model:
+        layer.register_forward_pre_hook(lambda *_: calls.append(None))
+    recalibrate_batch_norm(model, [x := 3 * torch.randn(50, 2) + 1])
+    assert len(calls) < 5 * len(model)
+    assert_close(model[0].running_mean, x.mean(0))
+    assert_close(model[-1].running_var, torch.ones(2), atol=1e-3, rtol=0)
