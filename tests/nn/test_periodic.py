@@ -9,7 +9,7 @@ from torch import nn
 from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 
-from benchmarks.layers import saved_inputs
+from benchmarks.speed.layers import saved_inputs
 from lightning_nnlab.functional.snake import snake, snake_moments
 from lightning_nnlab.nn import MLP, Sine, Snake, Swish, snake_init_
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.autograd import grad, gradgradcheck
 from torch.testing import assert_close
 
-from benchmarks.layers import saved_inputs
+from benchmarks.speed.layers import saved_inputs
 from lightning_nnlab.functional.rational import _is_pole_free, pole_free, rational
 from lightning_nnlab.nn import Rational, activation
 
