@@ -88,7 +88,9 @@ class AlignedInit(NNLabCallback):
         self.log_scalars(trainer, {"layers": len(self.state["layers"])})
 
     def _align(self, trainer: Trainer, batch: Any) -> list[str]:
-        model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
+        model = trainer.lightning_module
+        # Layers are visited one at a time, and `editable` would search the whole model for each.
+        visit: Any = partial(sharding.editable, trainer) if sharding.is_sharded(trainer) else dict.items
         sharding.reshard(trainer)
         layers = aligned_init.changeable(model, self.modules, visit, optimizers.untrained(trainer))
         if not self.overwrite:
