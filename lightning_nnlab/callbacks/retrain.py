@@ -9,7 +9,16 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_nnlab._trainer import interludes, loop, optimizers, ranks, rehearsal, samples, sharding
+from lightning_nnlab._trainer import (
+    datasets,
+    interludes,
+    loop,
+    optimizers,
+    ranks,
+    rehearsal,
+    samples,
+    sharding,
+)
 from lightning_nnlab._trainer.rounds import Cohorts, Pair, common_size
 from lightning_nnlab.callbacks._restarting import Restarting
 from lightning_nnlab.functional import _retraining
@@ -163,7 +172,9 @@ class Retrain(Restarting):
     def _redirect(self, trainer: Trainer, position: int) -> Integers | None:
         """Asked as an epoch's first batch is drawn, which is before `_decide` has seen its data."""
         cohorts: Cohorts = self.run.get("cohorts") or Cohorts(trainer, self.state["cohorts"])
-        expects_event = self.when == "new_data" or not self.state["started"]
+        size = sum(datasets.sample_count(loader) or 0 for loader in loop.train_loaders(trainer))
+        grown = size > self.state["data"].get("size", 0)  # another draw of the same size is no arrival
+        expects_event = grown and (self.when == "new_data" or not self.state["started"])
         if (found := cohorts.coming(trainer, position, expects_event)) is None:
             return None
         source, old, new = found

@@ -96,6 +96,14 @@ def test_new_samples_come_twice_as_often_from_the_first_epoch(workers):
     assert watch.labels == {index: {noisy[index]} for index in range(72)}
 
 
+def test_another_draw_of_the_same_size_is_served_as_it_is():
+    def window(_):
+        return DataLoader(Subset(kit.blobs(), range(start := 8 * data.trainer.current_epoch, start + 48)), 16)
+
+    _, watch = fit(retrain := Retrain(), data=(data := kit.Growing((48,), window)), max_epochs=3)
+    assert not retrain.events and watch.visits[2] == Counter(range(16, 64))
+
+
 def test_a_weight_of_one_leaves_the_sampling_alone():
     _, watch = fit(Retrain(new_weight=1), sizes=(48, 72))
     assert watch.visits[1] == Counter(range(72))
