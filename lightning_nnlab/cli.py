@@ -6,7 +6,6 @@ import sys
 from argparse import ArgumentError
 from collections.abc import Sequence
 from importlib import import_module
-from pickle import UnpicklingError
 
 _EXPERIMENTS = ("demo", "compare", "search", "reproduce")
 _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
@@ -52,8 +51,6 @@ def _brief(error: Exception) -> str:
     message = str(error)
     if isinstance(error, UnicodeDecodeError):
         return f"A file is not UTF-8 text, as a config must be: {message}"
-    if isinstance(error, UnpicklingError):
-        return "A checkpoint or weights file is damaged, or does not load with weights_only=True"
     if isinstance(error, ArgumentError) or "Union subtypes" in message:
         for pattern, replacement in _REWRITES:
             message = re.sub(pattern, replacement, message)
@@ -81,7 +78,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         MisconfigurationException,
         OSError,
         TypeError,
-        UnpicklingError,
         ValueError,
     ) as error:
         if os.environ.get("NNLAB_TRACEBACK"):

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_nnlab._trainer import batches, datasets, loop, ranks, samples
+from lightning_nnlab.functional._preserve import Snapshot
 from lightning_nnlab.functional._random import borrowed_rng
 
 _SCANNED_SAMPLES = 2048
@@ -19,11 +21,16 @@ def count(trainer: Trainer, target: Callable[[int], batches.Field], ignore_index
     """The declared count, or else one from the labels at `target(loader)`. Collective."""
     found = declared(trainer) or 0
     if not found:
-        heads = [x.out_features for x in trainer.lightning_module.modules() if isinstance(x, nn.Linear)]
         for at, loader in enumerate(map(samples.untapped, loop.train_loaders(trainer))):
             if isinstance(loader, DataLoader) and datasets.is_indexed(loader.dataset):
-                found = max(found, _scanned(loader, target(at), ignore_index, heads[-1] if heads else 0))
+                found = max(found, _scanned(loader, target(at), ignore_index, head_width(trainer)))
     return max(ranks.gather(trainer, found)) or None
+
+
+def head_width(trainer: Trainer) -> int:
+    """The most classes that the last Linear layer could tell apart, or 0 if there is none."""
+    heads = [x.out_features for x in trainer.lightning_module.modules() if isinstance(x, nn.Linear)]
+    return max(2, heads[-1]) if heads else 0
 
 
 def declared(trainer: Trainer) -> int | None:
@@ -48,20 +55,27 @@ def declared(trainer: Trainer) -> int | None:
 def _scanned(loader: Any, target: batches.Field, ignore_index: int, head: int) -> int:
     """The classes among a bounded draw of the loader's samples, or 0. `head` is the model's last width."""
     found = 0
-    with borrowed_rng("classes"):
+    with Snapshot(loader.dataset, loader.collate_fn, data=True), borrowed_rng("classes"):
         picks = torch.randperm(len(loader.dataset))[:_SCANNED_SAMPLES]
         chunks = [chunk.tolist() for chunk in picks.split(loader.batch_size or 64)]
+        order: list[Any] = chunks
+        keys = datasets.SampleKeys().table(loader.dataset, datasets.sources(loader.dataset))
         if loader.batch_sampler is not None:
             probe = DataLoader(loader.dataset, batch_sampler=chunks, collate_fn=loader.collate_fn)
         else:
             whole_batches = hasattr(loader.sampler, "batch_size")
             order = chunks if whole_batches else picks.tolist()
             probe = DataLoader(loader.dataset, None, sampler=order, collate_fn=loader.collate_fn)
-        for batch in probe:
+        place = None
+        for chunk, batch in zip(chunks if order is chunks else picks[:, None].tolist(), probe, strict=True):
             try:
-                labels = batches.class_labels(batch, batches.find_labels(batch, target))
+                rows = datasets.rows(keys[chunk])
+                place = place or batches.find_labels(batch, target, [np.asarray(chunk), rows], head)
+                labels = batches.class_labels(batch, place)
             except batches.NoLabels:
                 continue
+            except (batches.RealTargets, batches.OtherLabels):
+                return 0  # the first batch is refused for that, with its remedy
             labels = labels[labels != ignore_index]
             found = max(found, 2, int(labels.max()) + 1 if labels.numel() else 0)
             if found == head:

@@ -60,6 +60,11 @@ def file_list(source: Any) -> Sequence[Any] | None:
     return None
 
 
+def rows(keys: Integers) -> Integers:
+    """The index in its source of each sample, from its key. Those of files mean nothing."""
+    return keys & ((1 << _INDEX_BITS) - 1)
+
+
 def locate(dataset: Any, index: int) -> tuple[Any, int]:
     """The source of the sample at `index`, and its index there."""
     if isinstance(dataset, Subset):

@@ -16,7 +16,9 @@ from torch.utils._pytree import tree_unflatten
 
 from lightning_nnlab._trainer import datasets, loop, samples
 from lightning_nnlab._trainer.collate import Reordered, TracingCollate
-from lightning_nnlab.functional._feeding import cloned, tensors_in
+from lightning_nnlab._trainer.indexed_loader import library_class
+from lightning_nnlab.functional._batches import cloned, map_tensors, size_in_bytes, tensors_in
+from lightning_nnlab.functional._devices import spare_memory
 from lightning_nnlab.functional._preserve import Snapshot
 from lightning_nnlab.functional._random import borrowed_rng, derive_seed, keyed_generator
 from lightning_nnlab.functional.label_noise import Integers
@@ -50,7 +52,7 @@ class Source:
     def _listen_to(self, sampler: Any) -> None:
         """Run a copy for an epoch. It may leave samples out or repeat them, and so must we."""
         kept = {id(part): part for part in datasets.nested(self.dataset)}
-        with borrowed_rng("sampler"):
+        with Snapshot(sampler, data=True), borrowed_rng("sampler"):
             drawn = [copy.copy(x) for x in islice(copy.deepcopy(sampler, kept), len(self.dataset))]
         if not drawn:
             raise ValueError("the sampler has no samples left")
@@ -78,9 +80,9 @@ class Source:
         if traced and loader.batch_sampler is not None and collate is not data.default_collate:
             collate = TracingCollate(collate)
         form = "rows" if loader.batch_sampler is not None else "list" if self.batch_size else "item"
-        with Snapshot().generators([self.dataset, loader.collate_fn]), borrowed_rng():
+        with Snapshot(self.dataset, loader.collate_fn, data=True), borrowed_rng():
             if not self._needs_workers(len(chosen)):
-                fetcher = _Fetcher(_detached(self.dataset), chosen, collate, form)
+                fetcher = _Fetcher(self.dataset, chosen, collate, form)
                 return [fetcher[at] for at in range(len(chosen))]
             return list(
                 data.DataLoader(
@@ -134,19 +136,6 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
-def _detached(dataset: Any) -> Any:
-    """A shallow copy, so that a file which it opens on first use is not handed down to training's workers."""
-    if not isinstance(dataset, data.Dataset) or hasattr(type(dataset), "__del__"):
-        return dataset  # a copy's end could close the files that the two share
-    twin = object.__new__(type(dataset))
-    vars(twin).update(vars(dataset))
-    if isinstance(twin, data.Subset):
-        twin.dataset = _detached(twin.dataset)
-    elif isinstance(twin, data.ConcatDataset):
-        twin.datasets = [_detached(part) for part in twin.datasets]
-    return twin
-
-
 def sources(trainer: Trainer) -> list[Source] | None:
     """A source for each training loader, or `None` if one of them can only be read in order."""
     loaders = [samples.untapped(loader) for loader in loop.train_loaders(trainer)]
@@ -163,14 +152,8 @@ def sources(trainer: Trainer) -> list[Source] | None:
 
 def _is_plain(loader: Any) -> bool:
     """A subclass that iterates in its own way may also edit the batches, and then only its own will do."""
-    return (
-        isinstance(loader, data.DataLoader)
-        and datasets.is_indexed(loader.dataset)
-        and len(loader.dataset) > 0  # type: ignore[arg-type]
-        and (
-            type(loader).__iter__ is data.DataLoader.__iter__ or type(loader).__name__ == "StatefulDataLoader"
-        )
-    )
+    kind = library_class(loader)
+    return kind is not None and type(loader).__iter__ is kind.__iter__ and len(loader.dataset) > 0
 
 
 def combine(trainer: Trainer, parts: Sequence[Sequence[Any]]) -> list[Any]:
@@ -236,16 +219,32 @@ def size_of(batch: Any) -> int:
 
 
 class Recent:
-    """Copies of a stream's latest batches, as they were on the device. Reading ahead would take them from training."""
+    """Copies of a stream's latest batches, as they were on the device. Reading ahead would take them from training.
+
+    They wait on the host if the device cannot spare the memory.
+    """
 
     def __init__(self, count: int) -> None:
         self._count, self._held = count, 0
-        self.batches: deque[Any] = deque()
+        self._batches: deque[Any] = deque()
+        self._home: torch.device | None = None
+        self._fits = True
 
-    def add(self, batch: Any) -> None:
+    def add(self, batch: Any, device: torch.device) -> None:
         if batch is None:
             return
-        self.batches.append(cloned(batch))
+        if self._home is None:
+            needed = size_in_bytes(batch) * -(-self._count // size_of(batch))
+            self._home, self._fits = device, spare_memory(device, needed) == needed
+        self._batches.append(
+            cloned(batch) if self._fits else map_tensors(batch, lambda x: x.detach().cpu().clone())
+        )
         self._held += size_of(batch)
-        while self._held - size_of(self.batches[0]) >= self._count:
-            self._held -= size_of(self.batches.popleft())
+        while self._held - size_of(self._batches[0]) >= self._count:
+            self._held -= size_of(self._batches.popleft())
+
+    def batches(self) -> list[Any]:
+        return list(self._batches)
+
+    def on_device(self, batch: Any) -> Any:
+        return batch if self._fits else map_tensors(batch, lambda x: x.to(self._home))

@@ -35,14 +35,19 @@ def _sections(monitors: Sequence[str], findings: Sequence[Finding]) -> list[tupl
     return [*sections, ("Not measured", unknown)] if unknown else sections
 
 
-def as_text(monitors: Sequence[str], findings: Sequence[Finding]) -> str:
+def _quiet_line(notes: Sequence[str]) -> list[str]:
+    return [f"Not applicable: {', '.join(notes)}"] if notes else []
+
+
+def as_text(monitors: Sequence[str], findings: Sequence[Finding], notes: Sequence[str] = ()) -> str:
+    """The summary. `notes` says what did not apply to this run."""
     lines = []
     for heading, items in _sections(monitors, findings):
         lines += [heading, *(f"  - {item}" for item in items)]
-    return "\n".join(lines)
+    return "\n".join([*lines, *_quiet_line(notes)])
 
 
-def as_markdown(monitors: Sequence[str], findings: Sequence[Finding]) -> str:
+def as_markdown(monitors: Sequence[str], findings: Sequence[Finding], notes: Sequence[str] = ()) -> str:
     def plain(text: str) -> str:
         """Layer and file names are the user's text, and must not be read as markup."""
         return re.sub(r"[\\`*_\[\]|]", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
@@ -51,4 +56,4 @@ def as_markdown(monitors: Sequence[str], findings: Sequence[Finding]) -> str:
     for heading, items in _sections(monitors, findings):
         lines = [f"- **{plain(x.subject)}**: {plain(x.evidence)}; {plain(x.remedy)}" for x in items]
         blocks += [heading, "\n".join(lines)]
-    return "\n\n".join(filter(None, blocks))
+    return "\n\n".join(filter(None, [*blocks, *map(plain, _quiet_line(notes))]))

@@ -8,7 +8,7 @@ it was traced, but it does notice this, and traces it once.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -16,9 +16,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from lightning_nnlab._trainer import batches
+from lightning_nnlab.functional import _batches as batches
 from lightning_nnlab.functional._beliefs import two_sided
-from lightning_nnlab.functional._capture import eager, unobserved
+from lightning_nnlab.functional._capture import Guard, eager, unobserved
+from lightning_nnlab.functional._devices import upload
 
 _MOST_VIEWS = 16  # the logits may have rows besides this loader's: other views, or unlabelled samples
 _TOLERATED = 0.15
@@ -49,7 +50,10 @@ class _StandIn:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = self.__wrapped__(*args, **kwargs)
         for reader in self.readers:
-            reader.read(output)
+            try:
+                reader.read(output)
+            except Exception as error:  # compiled code traces this, and cannot call a guard
+                reader.error = error
         return output
 
     def __reduce__(self) -> Any:
@@ -87,6 +91,8 @@ def _rows(output: Any, count: int, tail: bool) -> Tensor | None:
     """The batch's rows of `output`, if it has the shape of logits."""
     if not isinstance(output, Tensor) or not output.is_floating_point():
         return None
+    if output.layout != torch.strided or output.is_nested:
+        return None
     if output.ndim == 0:  # a batch of one, squeezed
         output = output[None]
     if not count <= len(output) <= _MOST_VIEWS * max(count, 16) or any(n != 1 for n in output.shape[2:]):
@@ -103,6 +109,7 @@ class Reader:
         self.site, self.path, self.call = site, tuple(site.path), site.call
         self.calls = 0
         self.output: Tensor | None = None
+        self.error: Exception | None = None
 
     def attach(self, layer: nn.Module, stack: ExitStack) -> None:
         """For one step. Use the same reader for the next."""
@@ -119,6 +126,8 @@ class Reader:
 
     def logits(self, count: int) -> Tensor | None:
         """The logits of this step's `count` samples, or `None` if the step did not produce them."""
+        if self.error is not None:
+            raise self.error
         return _rows(self.output, count, self.site.tail)
 
 
@@ -142,7 +151,7 @@ def _pull(logits: Tensor, gradient: Tensor, labels: Tensor) -> Pull:
     logits, gradient = two_sided(logits).float(), gradient.float()
     if gradient.shape != logits.shape:
         gradient = torch.stack([-gradient.flatten(), gradient.flatten()], 1)
-    labels = labels.to(logits.device, non_blocking=True)
+    labels = upload(labels, logits.device)
     valid = (labels >= 0) & (labels < logits.shape[1])
     column = (labels * valid)[:, None]
     own, other = gradient.gather(1, column)[:, 0], gradient.scatter(1, column, torch.inf).amin(1)
@@ -168,10 +177,13 @@ class _Candidate:
 class _Scout:
     def __init__(self, probe: "Probe", name: str) -> None:
         self.probe, self.name, self.calls = probe, name, 0
+        self.error: Exception | None = None
 
     def read(self, output: Any) -> None:
-        # An output that cannot be looked into is not the logits. SignalMonitor need not follow this.
-        with suppress(Exception), torch._C.DisableTorchFunction():
+        self.probe.guard(self._look_into, output)
+
+    def _look_into(self, output: Any) -> None:
+        with torch._C.DisableTorchFunction():  # SignalMonitor need not follow this
             for path, value in batches.fields(output):
                 self.probe.consider(self.name, path, self.calls, value)
         self.calls += 1
@@ -181,14 +193,20 @@ class Probe:
     """Watches one uncompiled step: every layer's outputs, or those at `site`, and the gradients that reach them."""
 
     def __init__(
-        self, layers: Mapping[str, nn.Module], labels: Tensor, stack: ExitStack, site: Site | None = None
+        self,
+        layers: Mapping[str, nn.Module],
+        labels: Tensor,
+        stack: ExitStack,
+        guard: Guard,
+        site: Site | None = None,
     ) -> None:
-        self._labels, self._stack, self.site = labels, stack, site
+        self._labels, self._stack, self.guard, self.site = labels, stack, guard, site
         self._candidates: list[_Candidate] = []
         self._latest: tuple[Tensor, list[_Candidate]] | None = None
         stack.enter_context(eager())
-        for name in layers if site is None else [site.layer]:
-            stack.enter_context(_reading(layers[name], _Scout(self, name)))
+        self._scouts = [_Scout(self, name) for name in (layers if site is None else [site.layer])]
+        for scout in self._scouts:
+            stack.enter_context(_reading(layers[scout.name], scout))
 
     def consider(self, name: str, path: batches.Path, call: int, value: Any) -> None:
         count = len(self._labels)
@@ -206,12 +224,13 @@ class Probe:
         with unobserved():
             new = [_Candidate(Site(name, path, call, end), _rows(value, count, end).clone()) for end in ends]  # type: ignore[union-attr]
         for candidate in new:
-            self._stack.enter_context(value.register_hook(candidate.note))
+            self._stack.enter_context(value.register_hook(partial(self.guard, candidate.note)))
         self._candidates += new
         self._latest = value, new
 
     def check(self) -> Pull | None:
         """What the loss did at the site, without waiting for the device."""
+        self._raise_errors()
         found = [x for x in self._candidates if x.gradient is not None]
         return _pull(found[0].rows, found[0].gradient, self._labels) if found else None  # type: ignore[arg-type]
 
@@ -220,12 +239,25 @@ class Probe:
 
         `taken` holds the sites of other loaders, whose batches may happen to have the same labels.
         """
+        self._raise_errors()
         late = {x.site.layer for x in self._candidates[-_LIKELIEST:]}
         likely = [x for x in self._candidates if x.site.layer in late]
         found = self._search_among(likely, taken)
         if isinstance(found, bool) and len(likely) < len(self._candidates):
             return self._search_among(self._candidates, taken)
         return found
+
+    def ends_in_softmax(self) -> bool:
+        """Whether the last output goes into a softmax loss, whose gradient sums to 0 in each row."""
+        gradients = [x.gradient.float() for x in self._candidates if x.gradient is not None]
+        if not gradients or gradients[-1].ndim != 2 or not gradients[-1].any():
+            return False
+        return bool((gradients[-1].sum(1).abs() <= 0.02 * gradients[-1].abs().sum(1)).all())
+
+    def _raise_errors(self) -> None:
+        for scout in self._scouts:
+            if scout.error is not None:
+                raise scout.error
 
     def _search_among(
         self, candidates: list[_Candidate], taken: Collection[Site]

@@ -62,6 +62,10 @@ def fill_empty_averages(trainer: Trainer) -> None:
             average.load_state_dict(live.state_dict())
 
 
+def averaged_copies(trainer: Trainer) -> list[nn.Module]:
+    return [average for average, _ in _averages(trainer)]
+
+
 def _averages(trainer: Trainer) -> Iterator[tuple[nn.Module, torch.Tensor]]:
     """Each averaged copy of the model, with its count of updates."""
     for swa in callbacks(trainer, "StochasticWeightAveraging"):

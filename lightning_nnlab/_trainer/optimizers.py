@@ -51,26 +51,38 @@ def set_option(group: dict[str, Any], key: str, value: Any) -> None:
         group[key] = value
 
 
+def _schedulers(trainer: Trainer, optimizer: Optimizer) -> list[Any]:
+    return [x.scheduler for x in trainer.lr_scheduler_configs if x.scheduler.optimizer is optimizer]
+
+
 class Pristine:
     """A record taken in `on_fit_start`, where even a resumed fit still has its optimisers as they were built."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._states = {id(p): deepcopy(state) for x in trainer.optimizers for p, state in x.state.items()}
-        self._options = [
-            [
+        self._states: dict[int, Any] = {}
+        self._options: dict[Optimizer, list[dict[str, Any]]] = {}
+        self._schedules: dict[Any, dict[str, Any]] = {}
+        self.note_new(trainer)
+
+    def note_new(self, trainer: Trainer) -> None:
+        """Record each optimiser when it is first seen, before its first step. The module may replace one in mid-fit."""
+        if list(self._options) == trainer.optimizers:
+            return
+        for optimizer in (x for x in trainer.optimizers if x not in self._options):
+            for parameter in parameters(optimizer):
+                self._states[id(parameter)] = deepcopy(optimizer.state.get(parameter))
+            self._options[optimizer] = [
                 {k: deepcopy(v) for k, v in group.items() if k not in ("params", "param_names")}
-                for group in x.param_groups
+                for group in optimizer.param_groups
             ]
-            for x in trainer.optimizers
-        ]
-        self._schedules = {
-            x.scheduler: deepcopy(x.scheduler.state_dict()) for x in trainer.lr_scheduler_configs
-        }
+            for scheduler in _schedulers(trainer, optimizer):
+                self._schedules[scheduler] = deepcopy(scheduler.state_dict())
+        self._options = {optimizer: self._options[optimizer] for optimizer in trainer.optimizers}
 
     def clear_state(self, optimizer: Optimizer, keep: Collection[int]) -> None:
         """Forget moments and step counts, except for the parameters whose `id` is in `keep`."""
         for parameter in [p for p in optimizer.state if isinstance(p, Tensor) and id(p) not in keep]:
-            if id(parameter) in self._states:  # Adagrad fills its state when it is built
+            if self._states.get(id(parameter)):  # Adagrad fills its state when it is built
                 optimizer.state[parameter] = deepcopy(self._states[id(parameter)])
             else:
                 del optimizer.state[parameter]
@@ -78,16 +90,15 @@ class Pristine:
             if isinstance(inner, Optimizer):
                 self.clear_state(inner, keep)
 
-    def restart_schedule(self, trainer: Trainer, position: int) -> bool:
+    def restart_schedule(self, trainer: Trainer, optimizer: Optimizer) -> bool:
         """Restart one optimiser's schedule, and say whether that was done. SWA's own is left to run."""
-        optimizer = trainer.optimizers[position]
-        schedulers = [x.scheduler for x in trainer.lr_scheduler_configs if x.scheduler.optimizer is optimizer]
+        schedulers = _schedulers(trainer, optimizer)
         if any(scheduler not in self._schedules for scheduler in schedulers):
             return False
         for scheduler in schedulers:
             scheduler.load_state_dict(deepcopy(self._schedules[scheduler]))
         # Groups added since, as by BackboneFinetuning, have no first value and stay with whoever added them.
-        for group, options in zip(optimizer.param_groups, self._options[position], strict=False):
+        for group, options in zip(optimizer.param_groups, self._options[optimizer], strict=False):
             for key, value in options.items():
                 set_option(group, key, deepcopy(value))
         return True

@@ -1,28 +1,27 @@
-"""Agreement across processes. Every rank must make the same calls in the same order, whatever its data."""
+"""Agreement across a Trainer's processes. Every rank must make the same calls in the same order."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from pytorch_lightning import Trainer
+
+from lightning_nnlab.functional import _ranks
 
 T = TypeVar("T")
 
 
 def gather(trainer: Trainer, value: T) -> list[T]:
     """Each rank's `value`, in rank order. Tensors in it should be on the CPU."""
-    if trainer.world_size == 1:
-        return [value]
-    values: list[Any] = [None] * trainer.world_size
-    with torch.inference_mode(False):  # gloo writes its results from another thread
-        dist.all_gather_object(values, value)
-    return values
+    return [value] if trainer.world_size == 1 else _ranks.gather(value)
 
 
 def any_rank(trainer: Trainer, flag: bool) -> bool:
     """Whether `flag` is true on any rank."""
     if trainer.world_size == 1:
         return flag
+    if _ranks.RollCall.current is not None:
+        return _ranks.RollCall.current.meet(flag)
     with torch.inference_mode(False):
         count = torch.tensor(int(flag), device=trainer.strategy.root_device)
         dist.all_reduce(count)

@@ -5,7 +5,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -15,12 +15,15 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.loggers.logger import DummyLogger
 from torch import Tensor, nn
 
-from lightning_nnlab._trainer import loop, neighbours, sharding
-from lightning_nnlab.functional._capture import eager
-from lightning_nnlab.functional._feeding import Forward, cloned
+from lightning_nnlab._trainer import loop, neighbours, ranks, sharding
+from lightning_nnlab.functional._batches import cloned
+from lightning_nnlab.functional._capture import eager, without_cudnn_dropout
+from lightning_nnlab.functional._devices import is_out_of_memory
+from lightning_nnlab.functional._feeding import Forward
 from lightning_nnlab.functional._modules import whole
 from lightning_nnlab.functional._preserve import Snapshot
 from lightning_nnlab.functional._random import borrowed_rng
+from lightning_nnlab.functional._ranks import RanksApart, check_in, everywhere
 
 T = TypeVar("T")
 _LOSS_SCALE = 128.0  # lifts float16 gradients clear of underflow, with room for those of new data
@@ -69,11 +72,33 @@ def obstacle(trainer: Trainer) -> str | None:
 
 
 @contextmanager
-def _muted(trainer: Trainer) -> Iterator[ExitStack]:
-    """Whatever happens inside to the module, the random state, the loggers or the wish to stop is undone."""
+def muted(trainer: Trainer, edited: Iterable[Tensor] = ()) -> Iterator[ExitStack]:
+    """Whatever happens inside to the module, other callbacks, the random state or the loggers is undone.
+
+    Changes to the `edited` tensors last.
+    """
     module = trainer.lightning_module
     sharding.reshard(trainer)
-    with torch.inference_mode(False), eager(), borrowed_rng(), Snapshot().module(module) as stack:
+    others = [*trainer.callbacks, *neighbours.averaged_copies(trainer)]  # type: ignore[attr-defined]
+    others += [
+        *(x.param_groups for x in trainer.optimizers),
+        *(x.scheduler for x in trainer.lr_scheduler_configs),
+    ]
+    machinery = [
+        trainer,
+        trainer.strategy,
+        *trainer.loggers,
+        *trainer.optimizers,
+        loop.datamodule(trainer),
+        *edited,
+    ]
+    with (
+        torch.inference_mode(False),
+        eager(),
+        borrowed_rng(),
+        without_cudnn_dropout(module),
+        Snapshot(module, *others, skip=machinery) as stack,
+    ):
         stack.callback(sharding.reshard, trainer)
         for name in ("loggers", "should_stop"):
             stack.callback(setattr, trainer, name, getattr(trainer, name))
@@ -83,7 +108,7 @@ def _muted(trainer: Trainer) -> Iterator[ExitStack]:
 
 
 @contextmanager
-def rehearsing(trainer: Trainer, on_device: bool) -> Iterator[Forward]:
+def rehearsing(trainer: Trainer, on_device: bool, edited: Iterable[Tensor] = ()) -> Iterator[Forward]:
     """A function from a batch to its training loss, or to `None` if the step gives none.
 
     Batches that are `on_device` have been through the transfer hooks already. Modes and autograd are the caller's.
@@ -107,7 +132,7 @@ def rehearsing(trainer: Trainer, on_device: bool) -> Iterator[Forward]:
                 return step(batch)
             return strategy._forward_redirection(strategy.model, module, "_rehearsed_step", batch)  # type: ignore[arg-type]
 
-    with _muted(trainer) as stack:
+    with muted(trainer, edited) as stack:
         stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
         trainer.training = True
         vars(module).update(
@@ -115,6 +140,7 @@ def rehearsing(trainer: Trainer, on_device: bool) -> Iterator[Forward]:
             log_dict=_nothing,
             zero_grad=_nothing,
             manual_backward=_stop_at,
+            clip_gradients=_nothing,
             optimizers=partial(_idle, module.optimizers),
             lr_schedulers=partial(_idle, module.lr_schedulers),
             _rehearsed_step=step,
@@ -123,12 +149,17 @@ def rehearsing(trainer: Trainer, on_device: bool) -> Iterator[Forward]:
 
 
 def without_autograd(
-    trainer: Trainer, on_device: bool, work: Callable[[Forward], T], own: type[Exception]
+    trainer: Trainer,
+    on_device: bool,
+    work: Callable[[Forward], T],
+    own: tuple[type[Exception], ...] = (),
+    edited: Sequence[Tensor] = (),
 ) -> T:
     """Give the training step to `work`, which turns autograd off and may set eval mode.
 
     Some steps cannot run so: a detector returns boxes in place of losses, or a penalty needs gradients. They are
-    run again with autograd, and with only the innermost layers in eval mode. Errors of `work`'s `own` kind are not.
+    run again with autograd, and with only the innermost layers in eval mode. The ranks decide that together, and
+    never after an error of `work`'s `own` kind, or for want of memory.
     """
     module = trainer.lightning_module
     outer = [x for x in module.modules() if x._modules and not isinstance(x, nn.MultiheadAttention)]
@@ -139,16 +170,26 @@ def without_autograd(
         with torch.enable_grad():
             return forward(batch)
 
+    def attempt(with_autograd: bool) -> T:
+        results: list[T] = []
+
+        def run() -> None:
+            with rehearsing(trainer, on_device, edited) as forward:
+                check_in()
+                results.append(work(partial(as_in_training, forward) if with_autograd else forward))
+
+        everywhere(run, trainer.world_size > 1)
+        return results[0]
+
     try:
-        with rehearsing(trainer, on_device) as forward:
-            return work(forward)
-    except own:
+        return attempt(with_autograd=False)
+    except RanksApart:
         raise
-    except Exception:
-        if sharding.is_sharded(trainer):  # FSDP does not recover from a broken pass
+    except Exception as error:
+        is_final = isinstance(error, own) or is_out_of_memory(error)
+        if sharding.is_sharded(trainer) or ranks.any_rank(trainer, is_final):  # FSDP stays broken
             raise
-        with rehearsing(trainer, on_device) as forward:
-            return work(partial(as_in_training, forward))
+    return attempt(with_autograd=True)
 
 
 def loss_and_gradient(
@@ -163,10 +204,13 @@ def loss_and_gradient(
     with rehearsing(trainer, on_device) as forward, ExitStack() as stack, torch.enable_grad():
         parameters = _set_gradients_aside(trainer, stack) if sharded else _swap_in_twins(trainer, stack)
         with borrowed_rng("gradient", loop.step(trainer)):  # the same dropout for every batch of this step
-            loss = forward(cloned(batch))
+            batch = cloned(batch)
+            check_in()  # the step may hold collectives
+            loss = forward(batch)
             if not isinstance(loss, Tensor) or not loss.requires_grad:
                 raise ValueError("training_step gave no loss to differentiate")
             (loss.mean() * (scale * weight if sharded else scale)).backward()
+        check_in()
         if hasattr(trainer.model, "clip_grad_norm_"):  # FSDP1 knows which ranks hold copies
             norm = trainer.model.clip_grad_norm_(torch.inf)  # type: ignore[union-attr,operator]
         else:
@@ -205,7 +249,7 @@ def _set_gradients_aside(trainer: Trainer, stack: ExitStack) -> list[Tensor]:
 def validation_metrics(trainer: Trainer) -> dict[str, Tensor]:
     """What the coming validation would log, from a run of it that only weight averaging hears of."""
     validation, connector = trainer.fit_loop.epoch_loop.val_loop, trainer._logger_connector
-    with _muted(trainer) as stack, Snapshot().attributes(connector):
+    with muted(trainer) as stack, Snapshot(vars(connector), skip=[trainer, *trainer.loggers]):
         stack.callback(setattr, trainer, "callbacks", trainer.callbacks)  # type: ignore[attr-defined]
         stack.callback(setattr, validation, "batch_progress", copy.deepcopy(validation.batch_progress))
         stack.callback(

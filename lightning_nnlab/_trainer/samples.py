@@ -1,30 +1,31 @@
 """Knowing which samples are in each training batch, and editing batches before the module sees them.
 
 No callback hook can do either. So `strategy.process_dataloader`, which sees every training loader after
-Lightning has added its sampler, is wrapped to return a stand-in. That iterates a copy of the loader whose
-sampler keeps a note of the indices that it hands out. The dataset and the workers are not touched.
+Lightning has added its sampler, is wrapped to return a stand-in.
 """
 
-import copy
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 from pytorch_lightning import Trainer
 from pytorch_lightning.utilities.combined_loader import _shutdown_workers_and_reset_iterator
 from torch.utils._pytree import tree_flatten_with_path
-from torch.utils.data import DataLoader, default_collate
 
 from lightning_nnlab._trainer import batches, datasets, loop
-from lightning_nnlab._trainer.collate import Reordered, TracingCollate
+from lightning_nnlab._trainer.indexed_loader import IndexedLoader, library_class
+from lightning_nnlab.functional._batches import as_tensor, get
 from lightning_nnlab.functional._random import derive_seed
 from lightning_nnlab.functional.label_noise import Integers
 
-_NO_IDS = "the samples have no ids: they come from a stream, or collate_fn reorders them in a way that cannot be traced"
+_NO_IDS = (
+    "the samples have no ids, and the rows of a batch cannot be matched to them: they come from a stream, or "
+    "collate_fn reorders them, or the loader iterates, in a way that cannot be traced"
+)
 ID_NAMES = ("sample_id", "id", "idx", "index", "uid", "__key__")
 
 
@@ -48,23 +49,33 @@ class Samples:
     rehearsed: bool = False
     """Whether the batch was drawn for a measurement, so that editors should keep no record of it."""
 
-    def ids(self, field: batches.Field) -> Integers:
-        """Each row's identity: the batch's `field` if that is given, else `keys`, else a field with a usual name."""
+    def ids(self, field: batches.Field) -> tuple[Integers, list[str] | None]:
+        """Each row's identity, and the strings that those are hashes of, if they are.
+
+        It is the batch's `field` if that is given, else `keys`, else a field with a usual name.
+        """
         if field is None and self.keys is not None:
-            return self.keys
-        for name in ID_NAMES if field is None else [field]:
-            if (path := batches.find(self.original, name)) is not None:
-                value = batches.get(self.original, path)
-                if (numbers := batches.as_tensor(value)) is None:
-                    names = [value] if isinstance(value, str) else value
-                    return np.array([derive_seed(str(name)) for name in names], dtype=np.int64)
-                if batches.is_integer(numbers):
-                    return numbers.reshape(-1).long().cpu().numpy()
+            return self.keys, None
+        if callable(field):
+            values = [field(self.original)]
+        else:
+            paths = (batches.find(self.original, name) for name in (ID_NAMES if field is None else [field]))
+            values = [get(self.original, path) for path in paths if path is not None]
+        for value in values:
+            if (numbers := as_tensor(value)) is None and value is not None:
+                names = [value] if isinstance(value, str) else list(map(str, value))
+                return np.array(list(map(derive_seed, names)), dtype=np.int64), names
+            if batches.is_integer(numbers):
+                return numbers.reshape(-1).cpu().long().numpy(), None  # type: ignore[union-attr]
         problem = f"sample_id={field!r} is not a field of ids" if field is not None else _NO_IDS
         raise ValueError(
             f"{problem}. Put an integer or string id in each sample and name that field with sample_id=. "
             f"The batch has {batches.describe(self.original)}"
         )
+
+    def positions(self) -> list[Integers]:
+        """What a field would hold that is each sample's index, in this dataset or in the one behind a split."""
+        return [] if self.indices is None or self.keys is None else [self.indices, datasets.rows(self.keys)]
 
 
 Editor = Callable[[Samples], None]
@@ -77,11 +88,15 @@ _TAPS: "WeakKeyDictionary[Trainer, SampleTap]" = WeakKeyDictionary()
 
 
 @contextmanager
-def tap(trainer: Trainer, editor: Editor | None = None) -> Iterator["SampleTap"]:
+def tap(
+    trainer: Trainer, editor: Editor | None = None, redirect: Redirect | None = None
+) -> Iterator["SampleTap"]:
     """The Trainer's one tap. Enter this in `setup("fit")`, and leave it when the fit ends."""
     shared = _TAPS.get(trainer) or _TAPS.setdefault(trainer, SampleTap(trainer))
     shared.editors.append(editor)
     try:
+        shared.redirect = redirect or shared.redirect
+        shared.take_over_loaded()
         yield shared
     finally:
         shared.editors.remove(editor)
@@ -99,13 +114,29 @@ class SampleTap:
         self.editors: list[Editor | None] = []
         self.keys = datasets.SampleKeys()
         self.redirect: Redirect | None = None
+        self._error: Exception | None = None
         self._patched = vars(trainer.strategy).get("process_dataloader")
         self._process = trainer.strategy.process_dataloader
-        trainer.strategy.process_dataloader = self._wrap  # type: ignore[method-assign]
-        trainer.fit_loop._combined_loader = None  # a datamodule's `setup` may have had it loaded already
+        trainer.strategy.process_dataloader = self._process_dataloader  # type: ignore[method-assign]
+
+    @property
+    def intervenes(self) -> bool:
+        return self.redirect is not None or any(self.editors)
+
+    def guard(self, work: Callable[..., Any], /, *args: Any) -> Any:
+        """Where only monitors listen, an error of ours lets the batches pass, and is raised by `current`."""
+        try:
+            return None if self._error is not None else work(*args)
+        except Exception as error:
+            if self.intervenes:
+                raise
+            self._error = error
+            return None
 
     def current(self) -> list[Samples]:
         """The parts of the batch being trained on, one for each loader. For the batch hooks."""
+        if self._error is not None:
+            raise self._error
         number = self.fetched() - 1 - len(getattr(loop.current_load(self.trainer), "batches", ()))
         loaders = [loader for loader in loop.train_loaders(self.trainer) if type(loader) is _Tapped]
         return [loader.recent[number] for loader in loaders if number in loader.recent]
@@ -116,10 +147,20 @@ class SampleTap:
 
     def field_in(self, loader: int, field: batches.Field) -> batches.Field:
         """`field`, less the key of this loader in front of it, if the batch is a collection of several."""
+        if not isinstance(field, str):
+            return field
         combined: Any = self.trainer.fit_loop._combined_loader
         path = tree_flatten_with_path(combined.iterables)[0][loader][0]
-        prefix = "".join(f"{getattr(part, 'key', getattr(part, 'idx', ''))}." for part in path)
-        return field.removeprefix(prefix) if isinstance(field, str) else field
+        return field.removeprefix("".join(f"{getattr(x, 'key', getattr(x, 'idx', ''))}." for x in path))
+
+    def take_over_loaded(self) -> None:
+        """A datamodule's `setup` may have had the data loaded already. Only an intervention has it loaded again."""
+        if (combined := self.trainer.fit_loop._combined_loader) is None:
+            return
+        if self.intervenes:
+            self.trainer.fit_loop._combined_loader = None
+        else:  # the first epoch's iterator has been made, and that epoch goes unseen
+            combined.flattened = [_Tapped(untapped(loader), self) for loader in combined.flattened]
 
     def remove(self) -> None:
         del self.trainer.strategy.process_dataloader
@@ -132,11 +173,13 @@ class SampleTap:
                     _shutdown_workers_and_reset_iterator(loader)
             combined.flattened = [untapped(loader) for loader in combined.flattened]
 
-    def _wrap(self, dataloader: object) -> object:
-        loader = self._process(untapped(dataloader))
-        if not self.trainer.training:
-            return loader
-        # The same loader gets the same stand-in, so that a reload keeps its persistent workers.
+    def _process_dataloader(self, dataloader: Any) -> object:
+        loader = self._process(dataloader.original if type(dataloader) is _Tapped else dataloader)
+        stand_in = self.guard(self._stand_in, loader) if self.trainer.training else None
+        return loader if stand_in is None else stand_in
+
+    def _stand_in(self, loader: Any) -> "_Tapped":
+        """The same loader gets the same stand-in, so that a reload keeps its persistent workers."""
         known = (x for x in loop.train_loaders(self.trainer) if type(x) is _Tapped and x.original is loader)
         return next(known, None) or _Tapped(loader, self)
 
@@ -151,33 +194,30 @@ class _Tapped:
 
     original: Any
     recent: dict[int, Samples]
-    _working: Any
     _tap: SampleTap
-    _notes: "_NotingSampler | None"
+    _indexed: IndexedLoader | None
     _table: Integers | None
 
     def __init__(self, loader: Any, tap: SampleTap) -> None:
-        working, notes = loader, None
-        if isinstance(loader, DataLoader) and datasets.is_indexed(loader.dataset):
-            working = copy.copy(loader)
-            role = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            notes = _NotingSampler(getattr(loader, role))
-            vars(working).update({role: notes, "_iterator": None, "in_order": True})
-            if role == "batch_sampler" and loader.collate_fn is not default_collate:
-                working.collate_fn = TracingCollate(loader.collate_fn)
-        vars(self).update(original=loader, recent={}, _working=working, _tap=tap, _notes=notes, _table=None)
+        vars(self).update(original=loader, recent={}, _tap=tap, _table=None, _indexed=None)
+        if library_class(loader) is not None:
+            # No cycle, so that persistent workers stop as soon as a reload drops this loader.
+            redirection = partial(_Tapped._redirection, proxy(self))
+            vars(self)["_indexed"] = IndexedLoader(loader, tap.guard, redirection, tap.intervenes)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.original)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(
-            self.original if name in ("sampler", "batch_sampler", "collate_fn") else self._working, name
-        )
+        if name == "_iterator" and self._indexed is not None and self._indexed.workers is not None:
+            return self._indexed.workers  # Lightning looks here for workers to stop
+        return getattr(self.original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._working, name, value)
+        if name == "_iterator" and self._indexed is not None:
+            self._indexed.workers = value
+        setattr(self.original, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return untapped, (self.original,)
@@ -190,39 +230,34 @@ class _Tapped:
 
     def __iter__(self) -> Iterator[Any]:
         vars(self)["_table"] = None  # a Subset's indices may have been changed in place
-        pending = None if self._notes is None else self._notes.begin(self._redirection)
-        return self._follow(iter(self._working), pending)  # the workers start now, as they would without us
+        return self._passing(iter(self.original) if self._indexed is None else self._indexed.open())
 
-    def _follow(self, iterator: Iterator[Any], pending: "deque[Any] | None") -> Iterator[Any]:
-        tap, position = self._tap, self._position()
-        dataset = getattr(self.original, "dataset", None)
+    def _passing(self, iterator: Iterator[Any]) -> Iterator[Any]:
         for batch in iterator:
-            indices = keys = None
-            if pending:
-                indices = np.asarray(pending.popleft()).reshape(-1)
-                known = indices.dtype.kind in "iu"
-                if type(batch) is Reordered:
-                    known &= batch.order is not None
-                    batch, indices = batch.batch, indices[batch.order]
-                indices = indices.astype(np.int64) if known else None
-                keys = None if indices is None else self._keys()[indices]
-            samples = Samples(batch, batch, position, dataset, indices, keys, self._table)
-            for editor in tap.editors if batch is not None else ():
-                if editor is not None:
-                    editor(samples)
-            number = tap.fetched()
-            vars(self)["recent"] = {n: x for n, x in self.recent.items() if n == number - 1} | {
-                number: samples
-            }
-            yield samples.batch
-        if pending:
-            raise RuntimeError(
-                f"{type(self.original).__name__} gave fewer batches than its sampler, so its samples cannot be "
-                "identified. Drop samples in the sampler or in collate_fn instead"
-            )
+            samples = self._tap.guard(self._follow, batch)
+            yield batch if samples is None else samples.batch
+
+    def _follow(self, batch: Any) -> Samples:
+        indices = None if self._indexed is None else self._indexed.indices_of(batch)
+        keys = None if indices is None else self._keys()[indices]
+        dataset = getattr(self.original, "dataset", None)
+        samples = Samples(batch, batch, self._position(), dataset, indices, keys, self._table)
+        for editor in self._tap.editors if batch is not None else ():
+            if editor is not None:
+                editor(samples)
+        number = self._tap.fetched()
+        vars(self)["recent"] = {n: x for n, x in self.recent.items() if n == number - 1} | {number: samples}
+        return samples
 
     def _position(self) -> int:
-        return next((at for at, x in enumerate(loop.train_loaders(self._tap.trainer)) if x is self), 0)
+        return next(
+            (
+                at
+                for at, x in enumerate(loop.train_loaders(self._tap.trainer))
+                if type(x) is _Tapped and vars(x) is vars(self)
+            ),
+            0,
+        )
 
     def _redirection(self) -> Integers | None:
         return None if self._tap.redirect is None else self._tap.redirect(self._position())
@@ -234,33 +269,3 @@ class _Tapped:
             sources = [source for x in loaders for source in datasets.sources(getattr(x, "dataset", None))]
             vars(self)["_table"] = self._tap.keys.table(dataset, sources)
         return self._table  # type: ignore[return-value]
-
-
-class _NotingSampler:
-    """A loader returns batches in the order in which its sampler gave their indices, whatever the workers do."""
-
-    def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
-        self._pending: deque[Any] = deque()
-        self._redirection: Callable[[], Integers | None] = lambda: None
-
-    def begin(self, redirection: Callable[[], Integers | None]) -> "deque[Any]":
-        """The queue that the next iteration fills."""
-        self._pending, self._redirection = deque(), redirection
-        return self._pending
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._noting(iter(self._sampler), self._pending)
-
-    def _noting(self, source: Iterable[Any], pending: "deque[Any]") -> Iterator[Any]:
-        served = self._redirection()
-        for drawn in source:
-            indices = drawn if served is None else served[np.asarray(drawn)].tolist()
-            pending.append(copy.copy(indices))  # some samplers refill one list
-            yield indices
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_sampler"), name)

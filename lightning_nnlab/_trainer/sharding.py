@@ -8,6 +8,7 @@ from pytorch_lightning import Trainer
 from torch import nn
 
 from lightning_nnlab.functional import _modules
+from lightning_nnlab.functional._ranks import check_in
 
 
 def _fsdp1_units(trainer: Trainer) -> list[Any]:
@@ -40,14 +41,16 @@ def editable(trainer: Trainer, layers: dict[str, nn.Module]) -> Iterator[tuple[s
     """
     reshard(trainer)
     for outermost in _fsdp1_units(trainer)[:1]:
+        check_in()
         outermost.check_is_root()  # before any forward pass, FSDP1 takes the first unit used for the root
-    owners = {layer: unit for unit in _fsdp1_units(trainer) for layer in unit.modules()}  # the innermost wins
+    owners = {id(x): unit for unit in _fsdp1_units(trainer) for x in unit.modules()}  # the innermost wins
     groups: dict[Any, list[tuple[str, nn.Module]]] = {}
     for name, layer in layers.items():
-        groups.setdefault(owners.get(layer), []).append((name, layer))
+        groups.setdefault(owners.get(id(layer)), []).append((name, layer))
     for unit, members in groups.items():
         if unit is None:
             yield from members
         else:
+            check_in()
             with unit.summon_full_params(unit, recurse=False, writeback=True):
                 yield from members

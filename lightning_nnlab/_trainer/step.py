@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, cast
 
 from pytorch_lightning import Trainer
@@ -10,25 +10,32 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_nnlab._trainer import optimizers
+from lightning_nnlab.functional._capture import Guard
 from lightning_nnlab.functional.gradients import Share, gradient_shares, squares_by_layer
 
 
 class AroundTrainingStep:
     """Runs `training_step` inside a context until closed, and so leaves out other callbacks' forward passes."""
 
-    def __init__(self, trainer: Trainer, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(
+        self, trainer: Trainer, context: Callable[[], AbstractContextManager[Any]], guard: Guard
+    ) -> None:
+        self._guard = guard
         self._strategy: Any = trainer.strategy
         self._context: Callable[[], AbstractContextManager[Any]] | None = context
         self._patch, self._step = vars(self._strategy).get("training_step"), self._strategy.training_step
         vars(self._strategy)["training_step"] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            self._guard(self._enter, stack)
+            return self._step(*args, **kwargs)
+
+    def _enter(self, stack: ExitStack) -> None:
         context = self._context
         self.close()  # an optimiser that evaluates its closure again is at other weights
-        if context is None:
-            return self._step(*args, **kwargs)
-        with context():
-            return self._step(*args, **kwargs)
+        if context is not None:
+            stack.enter_context(context())
 
     def close(self) -> None:
         """Several of these may be stacked, and close in any order."""
@@ -47,15 +54,18 @@ class StepGradient:
     optimiser steps on it.
     """
 
-    def __init__(self, trainer: Trainer, layers: Mapping[str, nn.Module], selected: Collection[str]) -> None:
+    def __init__(
+        self, trainer: Trainer, layers: Mapping[str, nn.Module], selected: Collection[str], guard: Guard
+    ) -> None:
         self._trainer, self._layers, self._selected = trainer, layers, selected
         self._read: list[Share] | None = None
         self._kept: dict[int, list[Share]] = {}
+        self._held: set[int] = set()
         self.is_scaled = False
         """Whether a `GradScaler` magnified it, which makes an overflow routine."""
         self._hooks = [
             # A module that steps the bare optimiser bypasses Lightning's hook.
-            optimizer.register_step_post_hook(lambda stepped, *_: self.keep(stepped))
+            optimizer.register_step_post_hook(lambda stepped, *_: guard(self.keep, stepped))
             for optimizer in trainer.optimizers
             if hasattr(optimizer, "_optimizer_step_post_hooks")
         ]
@@ -75,9 +85,18 @@ class StepGradient:
         if id(optimizer) not in self._kept:
             self._kept[id(optimizer)] = []
             held = {id(parameter) for parameter in optimizers.parameters(optimizer)}
+            self._held |= held
             held -= {share.holder for kept in self._kept.values() for share in kept}  # count each once
             shares = self._shares() if self._read is None else self._read
             self._kept[id(optimizer)] = [share for share in shares if share.holder in held]
+
+    def trained_layers(self) -> list[str]:
+        """The layers with a trainable parameter in one of the optimisers that stepped."""
+        return [
+            name
+            for name, layer in self._layers.items()
+            if any(p.requires_grad and id(p) in self._held for p in layer.parameters(recurse=False))
+        ]
 
     def squares(self) -> dict[str, float]:
         """This rank's part of each layer's squared norm."""

@@ -5,11 +5,10 @@ from typing import Any
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_nnlab._trainer import batches, ranks, sharding
+from lightning_nnlab._trainer import batches, ranks, rehearsal, sharding
 from lightning_nnlab._trainer.findings import Finding
 from lightning_nnlab._trainer.monitor import Monitor
-from lightning_nnlab.functional._capture import eager
-from lightning_nnlab.functional._random import borrowed_rng
+from lightning_nnlab.functional._batches import fields, get
 from lightning_nnlab.functional.memorization import critical_sample_ratio, evaluating
 
 SAMPLES = 256
@@ -21,16 +20,16 @@ def search(
     """How many of the batch's first `most` samples are critical, and how many were tried."""
     if sharding.is_sharded(trainer):
         raise ValueError("a sharded model cannot be searched. Call critical_sample_ratio on a checkpoint")
-    floats = (x for _, x in batches.fields(batch) if isinstance(x, Tensor) and x.is_floating_point())
+    floats = (x for _, x in fields(batch) if isinstance(x, Tensor) and x.is_floating_point())
     if (inputs := next((x[:most] for x in floats if x.ndim > 1), None)) is None:
         raise ValueError(f"the batch has no continuous input to move ({batches.describe(batch)})")
 
     def logits(x: Tensor) -> Tensor:
         output = module(x)
-        path = batches.find(output, "logits") or next(batches.fields(output))[0]
-        return batches.get(output, path)
+        path = batches.find(output, "logits") or next(fields(output))[0]
+        return get(output, path)
 
-    with eager(), borrowed_rng(), trainer.precision_plugin.forward_context(), evaluating(module):
+    with rehearsal.muted(trainer), trainer.precision_plugin.forward_context(), evaluating(module):
         return critical_sample_ratio(logits, inputs, radius) * len(inputs), len(inputs)
 
 
@@ -48,12 +47,7 @@ class CriticalSamples(Monitor):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if (
-            self.critical_sample_radius is None
-            or trainer.sanity_checking
-            or dataloader_idx
-            or not self.active
-        ):
+        if self.critical_sample_radius is None or trainer.sanity_checking or dataloader_idx:
             return
         counts = self.run.setdefault("critical", [0.0, 0])
         if (most := SAMPLES // trainer.world_size - counts[1]) > 0:
@@ -64,7 +58,7 @@ class CriticalSamples(Monitor):
                 self._no_critical_samples(str(error))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.critical_sample_radius is not None and not trainer.sanity_checking and self.active:
+        if self.critical_sample_radius is not None and not trainer.sanity_checking:
             found, tried = map(
                 sum, zip(*ranks.gather(trainer, self.run.pop("critical", [0.0, 0])), strict=True)
             )
@@ -73,10 +67,9 @@ class CriticalSamples(Monitor):
                 self.log_scalars(trainer, {"critical_sample_ratio": found / tried})
             self.run["validated"] = True
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.active and self.critical_sample_radius is not None and "validated" not in self.run:
+    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.critical_sample_radius is not None and "validated" not in self.run:
             self._no_critical_samples("it needs validation data, and no validation ran")
-        super().on_train_end(trainer, pl_module)
 
     def _no_critical_samples(self, reason: str) -> None:
         finding = Finding("not_measured", "critical sample ratio", reason, "remove critical_sample_radius=")

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lightning_nnlab._trainer import batches, charts, datasets
+from lightning_nnlab._trainer import charts, datasets
 from lightning_nnlab.callbacks._label_report import LabelIssues
+from lightning_nnlab.functional._batches import as_tensor, fields
+from lightning_nnlab.functional._preserve import Snapshot
 from lightning_nnlab.functional._random import borrowed_rng
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ def suspects(table: LabelIssues, data: dict[int, Any], holders: Sequence[Any]) -
     count = min(_SHOWN, int(table.score.isfinite().count_nonzero()))
     homes = [next(iter(data))] * count if table.loader is None else table.loader[:count].tolist()
     pictures = []
-    with borrowed_rng("suspects"):
+    with Snapshot(*data.values(), data=True), borrowed_rng("suspects"):
         for home, index in zip(homes, table.index[:count].tolist(), strict=True):
             if (picture := _picture(data[home], index)) is None:
                 return None
@@ -88,10 +90,10 @@ def _picture(dataset: Any, index: int) -> "Image | None":
         sample = dataset[index]
     except (TypeError, NotImplementedError):  # it serves only whole batches
         return None
-    for _, value in batches.fields(sample):
+    for _, value in fields(sample):
         if isinstance(value, Image.Image):
             return value.convert("RGB")
-        if (pixels := batches.as_tensor(value)) is not None and (pixels := _pixels(pixels)) is not None:
+        if (pixels := as_tensor(value)) is not None and (pixels := _pixels(pixels)) is not None:
             return Image.fromarray(pixels.numpy())
     return None
 

@@ -8,7 +8,8 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
-from lightning_nnlab._trainer import batches, datasets, logits, loop, samples
+from lightning_nnlab._trainer import batches, classes, datasets, logits, loop, samples
+from lightning_nnlab.functional._capture import Guard
 from lightning_nnlab.functional._modules import select
 from lightning_nnlab.functional._visits import Table
 from lightning_nnlab.functional.sample_tracker import SampleTracker
@@ -22,13 +23,13 @@ _REFUTED, _MOST_DOUBT = (
 )  # searching ends after 3 steps that train something else, or 30 that train nothing
 
 NO_LOGITS = (
-    "no layer's output is trained towards the batch's labels. If the model is no classifier, remove this callback. "
-    "Under mixup, CutMix or soft labels, switch those off for one run. Otherwise let a module return the logits, "
-    "with a row for each sample, and name the labels that the loss uses with target="
+    "no layer's output is trained towards the batch's labels",
+    "If the model is a classifier, let a module return the logits, with a row for each sample, and name the labels "
+    "that the loss uses with target=",
 )
 MIXED = (
-    "the loss mixes each sample's label with others, as mixup, CutMix and soft labels do, so its scores would be "
-    "wrong. Switch that off for one run"
+    "the loss mixes labels, as mixup, CutMix and soft labels do",
+    "Switch that off for one run to check them",
 )
 CLASH = (
     "each rank has a dataset of its own, so a position does not say which sample it is. Put an id in each sample "
@@ -42,6 +43,17 @@ UNSTABLE = (
 
 class Unusable(ValueError):
     """This set-up cannot be followed. The message has the remedy."""
+
+
+class OtherTask(Unusable):
+    """The run is sound, but is not one of a class label for each sample. The arguments are why, and what to do."""
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
+
+
+class NoTask(Unusable):
+    """The run has no class labels at all."""
 
 
 class _Part(NamedTuple):
@@ -75,19 +87,22 @@ class LabelWatch:
         layer: str | None,
         target: batches.Field,
         sample_id: batches.Field,
+        guard: Guard,
     ) -> None:
+        self._guard = guard
         self._tap, self._sites, self._target, self._sample_id = tap, sites, target, sample_id
         self._layers = dict(model.named_modules())
         if layer is not None:
             try:
-                chosen = set(select(model, layer).values())
+                chosen = set(map(id, select(model, layer).values()))
             except ValueError as error:
                 raise Unusable(str(error).replace("modules=", "logits=", 1)) from None
-            self._layers = {name: x for name, x in self._layers.items() if x in chosen}
+            self._layers = {name: x for name, x in self._layers.items() if id(x) in chosen}
         for place in [place for place, site in sites.items() if site[0] not in self._layers]:
             del sites[place]
-        self._paths: dict[int, batches.Path | str] = {}
+        self._paths: dict[int, batches.Place | str] = {}
         self._doubts: Counter[str] = Counter()
+        self._is_mixed = False
         self._misses: Counter[str] = Counter()
         self._readers: dict[str, logits.Reader] = {}
         self._parts: list[_Part] = []
@@ -109,12 +124,16 @@ class LabelWatch:
             lost = reader is None or self._misses[place] >= _MISSES
             probe = None
             if lost and self._doubts[place] < _MOST_DOUBT:
-                probe = logits.Probe(self._layers, found[1], stack)
+                probe = logits.Probe(self._layers, found[1], stack, self._guard)
             elif check and reader is not None:
-                probe = logits.Probe(self._layers, found[1], stack, reader.site)
+                probe = logits.Probe(self._layers, found[1], stack, self._guard, reader.site)
             self._parts.append(_Part(place, part.loader, *found, reader, probe))
         if self._paths and all(isinstance(path, str) for path in self._paths.values()):
-            raise Unusable(next(iter(self._paths.values())))
+            raise (
+                NoTask("no class labels")
+                if self._target is None
+                else Unusable(next(iter(self._paths.values())))
+            )
 
     def end(self, step: int, tracker: SampleTracker) -> None:
         """After the step."""
@@ -145,9 +164,10 @@ class LabelWatch:
         self._pulls, self._names, self._loaders = [], {}, set()
         return notes
 
-    def why_nothing(self) -> str:
-        refuted = any(doubt >= _REFUTED for doubt in self._doubts.values())
-        return NO_LOGITS if refuted else "no training batch gave finite logits and a gradient"
+    def why_nothing(self) -> Unusable:
+        if any(doubt >= _REFUTED for doubt in self._doubts.values()):
+            return OtherTask(*(MIXED if self._is_mixed else NO_LOGITS))
+        return Unusable("no training batch gave finite logits and a gradient")
 
     def _reader(self, place: str, stack: ExitStack) -> logits.Reader | None:
         if place not in self._sites:
@@ -167,8 +187,9 @@ class LabelWatch:
             taken.append(site)
             return seen
         self._doubts[part.place] += _REFUTED if found else 1
+        self._is_mixed |= found and probe.ends_in_softmax()
         if self._doubts[part.place] >= _MOST_DOUBT and not self._sites:
-            raise Unusable(NO_LOGITS)
+            raise OtherTask(*(MIXED if self._is_mixed else NO_LOGITS))
         return None
 
     def _identify(self, part: samples.Samples) -> tuple[Tensor, Tensor, Tensor | None] | None:
@@ -176,35 +197,30 @@ class LabelWatch:
         try:
             if part.loader not in self._paths:
                 try:
-                    target = self._tap.field_in(part.loader, self._target)
-                    self._paths[part.loader] = batches.find_labels(part.batch, target)
+                    target, head = (
+                        self._tap.field_in(part.loader, self._target),
+                        classes.head_width(self._tap.trainer),
+                    )
+                    self._paths[part.loader] = batches.find_labels(part.batch, target, part.positions(), head)
                 except batches.NoLabels as error:  # fine for one loader of several
                     self._paths[part.loader] = str(error)
             if isinstance(path := self._paths[part.loader], str):
                 return None
             labels = _labels(part.batch, path)
-            field = None if self._sample_id is None else self._tap.field_in(part.loader, self._sample_id)
-            ids = torch.from_numpy(part.ids(field))
+            keys, names = part.ids(self._tap.field_in(part.loader, self._sample_id))
+        except Unusable:
+            raise
         except ValueError as error:
             raise Unusable(str(error)) from None
-        if len(ids) != len(labels):
-            raise Unusable(
-                f"the batch has {len(labels)} labels for {len(ids)} samples, so they cannot be matched. Put an id "
-                "for each row in the batch, and name that field with sample_id="
+        if len(ids := torch.from_numpy(keys)) != len(labels):
+            raise OtherTask(
+                f"the batch has {len(labels)} labels for {len(ids)} samples, so they cannot be matched",
+                "Put an id for each label in the batch, and name that field with sample_id=",
             )
-        if field is not None or part.keys is None:
-            self._note_names(part, field, ids)
+        if names is not None:  # they are followed by their hashes, and the table needs the strings
+            self._names.update(zip(ids.tolist(), names, strict=True))
         marks = None if part.batch is part.original else labels != _labels(part.original, path)
         return (ids, labels, marks) if len(ids) else None
-
-    def _note_names(self, part: samples.Samples, field: batches.Field, ids: Tensor) -> None:
-        """String ids are followed by their hashes, and the report needs the strings."""
-        for name in samples.ID_NAMES if field is None else [field]:
-            if (path := batches.find(part.original, name)) is not None:
-                if batches.as_tensor(value := batches.get(part.original, path)) is None:
-                    names = [value] if isinstance(value, str) else map(str, value)
-                    self._names.update(zip(ids.tolist(), names, strict=True))
-                return
 
 
 def data_version(trainer: Trainer) -> str:
@@ -233,19 +249,16 @@ def clash(tables: list[Table]) -> bool:
     return differ > max(4, 0.3 * int(twice.count_nonzero()))
 
 
-def _labels(batch: Any, path: batches.Path) -> Tensor:
+def _labels(batch: Any, path: batches.Place) -> Tensor:
+    advice = "Only one class index for each sample can be scored. If the batch has such a field, name it with target="
     try:
         labels = batches.class_labels(batch, path)
-    except ValueError as error:
-        if "soft labels" not in str(error):
-            raise
-        raise ValueError(
-            f"field {batches.spell(path)} of the batch holds soft labels, one-hot labels or real numbers, and only "
-            "class indices can be scored. Switch mixup off for one run, or name another field with target="
-        ) from None
+    except batches.RealTargets:
+        raise NoTask("the targets are real numbers") from None
+    except batches.OtherLabels as error:
+        raise OtherTask(str(error), advice) from None
     if labels.numel() != len(labels):
-        raise ValueError(
-            f"field {batches.spell(path)} of the batch has shape {tuple(labels.shape)}, and only one class label "
-            "for each sample can be scored. Name such a field with target="
+        raise OtherTask(
+            f"the labels have shape {tuple(labels.shape)}, and not one class label for each sample", advice
         )
     return labels.flatten().cpu().clone()  # the step may edit the batch in place

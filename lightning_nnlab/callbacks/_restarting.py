@@ -1,18 +1,20 @@
 """What `ShrinkAndPerturb` and `Retrain` share: when a new round starts, and all that must restart with it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_nnlab._trainer import loop, neighbours, optimizers, sharding
+from lightning_nnlab._trainer import loop, neighbours, optimizers, ranks, sharding
 from lightning_nnlab._trainer.arrival import Arrivals
 from lightning_nnlab._trainer.base import NNLabCallback, peers
 from lightning_nnlab.functional._capture import eager
 from lightning_nnlab.functional._checks import check_choice, check_int
-from lightning_nnlab.functional._modules import Selector, check_selector, named_layers, select
+from lightning_nnlab.functional._modules import Selector, check_selector, listing, named_layers, select
+from lightning_nnlab.functional._pretrained import pretrained_layers
 
 _LONGEST_REFRESH = 100
 
@@ -36,6 +38,11 @@ class Restarting(NNLabCallback):
         """Edit the weights, and name the parameters whose training starts anew. Collective."""
         raise NotImplementedError
 
+    @property
+    def keeps_pretrained(self) -> bool:
+        """Whether pretrained layers are left alone. They are not if the user has said what to change."""
+        return self.modules is None
+
     def initial_state(self) -> dict[str, Any]:
         return {
             "events": [],
@@ -45,6 +52,7 @@ class Restarting(NNLabCallback):
             "epoch": -1,
             "triggered": False,
             "batches_since": None,  # since the event, while BatchNorm is catching up
+            "pretrained": None,  # the names of such layers, found before the first step
         }
 
     @property
@@ -63,21 +71,19 @@ class Restarting(NNLabCallback):
         super().load_state_dict(state_dict)
         self.state["triggered"] |= asked
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        asked = self.results()["triggered"]
-        super().setup(trainer, pl_module, stage)
-        if stage == "fit":
-            self.state.update(
-                started=False, triggered=asked
-            )  # a checkpoint, which loads later, says otherwise
+    def prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.state["started"] = False  # a checkpoint, which loads later, says otherwise
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_fit_start(trainer, pl_module)
+    def forget_model(self) -> None:
+        asked = self.state["triggered"]
+        super().forget_model()
+        self.state["triggered"] = asked
+
+    def before_training(self, trainer: Trainer, pl_module: LightningModule) -> None:
         select(pl_module, self.modules)
         self.run.update(pristine=optimizers.Pristine(trainer), arrivals=Arrivals(self.warn))
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
+    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         sharding.reshard(trainer)
         layers = select(pl_module, self.modules).values()
         # FSDP1 without `use_orig_params` leaves the layers only plain views of their weights.
@@ -94,8 +100,12 @@ class Restarting(NNLabCallback):
         if loop.only_forwards(trainer):
             return
         if loop.opens_step(trainer):
+            self.run["pristine"].note_new(trainer)
             record = dict(self.state["data"])  # kept only if the event succeeds, so that a retry still fires
-            if due := self._due(trainer, record):
+            due = self._due(trainer, record)
+            if self.keeps_pretrained and self.state["pretrained"] is None:
+                self._find_pretrained(trainer, fresh=not (due or trainer.global_step))
+            if due:
                 self._fire(trainer, pl_module)
             self.state.update(data=record, started=True, triggered=False, epoch=trainer.current_epoch)
             if self.run.pop("first_batch", False) or (
@@ -119,22 +129,17 @@ class Restarting(NNLabCallback):
         self.on_validation_start(trainer, pl_module)
         self._log(trainer)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_end(trainer, pl_module)
+    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.state["count"] or trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         if self.every_n_train_steps is not None:
-            why = f"it was shorter than every_n_train_steps={self.every_n_train_steps}"
-        elif self.when == "new_data":
-            why = (
-                "no new data arrived. If the data grows during a fit, pass "
-                "Trainer(reload_dataloaders_every_n_epochs=1). If it is replaced or streamed, set data_version "
-                "on the datamodule or dataset, or call trigger(). If the weights were loaded from an earlier "
-                "run, pass when='fit_start'"
+            self.warn(
+                f"this fit ended without an event: it was shorter than every_n_train_steps={self.every_n_train_steps}"
             )
+        elif self.when == "new_data":
+            self.note("no event", "no new data arrived")
         else:
-            why = f"no epoch in when={self.when} was trained"
-        self.warn(f"this fit ended without an event: {why}")
+            self.warn(f"this fit ended without an event: no epoch in when={self.when} was trained")
 
     def _due(self, trainer: Trainer, record: dict[str, Any]) -> bool:
         state = self.state
@@ -152,10 +157,34 @@ class Restarting(NNLabCallback):
         entered = state["epoch"] != trainer.current_epoch if state["started"] else loop.opens_epoch(trainer)
         return entered and trainer.current_epoch in self.when
 
+    def _find_pretrained(self, trainer: Trainer, *, fresh: bool) -> None:
+        model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
+        # AlignedInit makes filters alike, as training does.
+        aligned = {name for x in neighbours.callbacks(trainer, "AlignedInit") for name in x.layers if fresh}
+        layers = {name: layer for name, layer in named_layers(model).items() if name not in aligned}
+        self.state["pretrained"] = ranks.gather(
+            trainer, pretrained_layers(model, layers, visit, fresh=fresh)
+        )[0]
+        if not fresh and not self.state["pretrained"]:
+            self.say(
+                "taking these weights to have been trained from scratch on your data. If some are pretrained, name "
+                "the other layers with modules="
+            )
+
+    def pretrained(self) -> list[str]:
+        """The layers that events leave alone because they are pretrained."""
+        return list(self.results()["pretrained"] or ()) if self.keeps_pretrained else []
+
     def _fire(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state = self.state
         sharding.reshard(trainer)
         changed = self.change(trainer, select(pl_module, self.modules))
+        if kept := self.pretrained():
+            weighted = {name for name, x in named_layers(pl_module).items() if not x._modules}
+            self.note(
+                "pretrained",
+                f"pretrained layers are left alone: {listing([x for x in kept if x in weighted], 2)}",
+            )
         state.update(count=state["count"] + 1, events=[*state["events"][-999:], loop.step(trainer)])
 
         self._reset_optimizers(trainer, pl_module, changed)
@@ -168,14 +197,18 @@ class Restarting(NNLabCallback):
             return
         pristine: optimizers.Pristine = self.run["pristine"]
         untouched = optimizers.untouched(pl_module, changed)
+        # Pretrained layers keep their weights and moments, but they too need a schedule for the new round.
+        layers = named_layers(pl_module)
+        kept = {id(p) for name in layers.keys() & self.pretrained() for p in layers[name].parameters(False)}
+        outside = untouched - kept
         before = optimizers.rates(trainer)
         restarted = []
         for position, optimizer in enumerate(trainer.optimizers):
-            if all(id(parameter) in untouched for parameter in optimizers.parameters(optimizer)):
+            if all(id(parameter) in outside for parameter in optimizers.parameters(optimizer)):
                 continue
             if self.reset_optimizer:
                 pristine.clear_state(optimizer, untouched)
-            if self.restart_schedule and pristine.restart_schedule(trainer, position):
+            if self.restart_schedule and pristine.restart_schedule(trainer, optimizer):
                 restarted.append(position)
         for callback in peers(trainer, NNLabCallback):
             callback.on_schedule_restart(trainer, restarted)

@@ -4,17 +4,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 
 from lightning_nnlab._trainer import drawing, interludes, neighbours, optimizers, rehearsal, sharding
 from lightning_nnlab._trainer.base import NNLabCallback
 from lightning_nnlab.functional import aligned_init
-from lightning_nnlab.functional._checks import check_int
+from lightning_nnlab.functional._checks import check_bool, check_int
 from lightning_nnlab.functional._feeding import Forward
+from lightning_nnlab.functional._files import load_weights
 from lightning_nnlab.functional._modules import Selector, check_selector, listing, select
-from lightning_nnlab.functional._passes import everywhere
+from lightning_nnlab.functional._ranks import everywhere
 
 
 class AlignedInit(NNLabCallback):
@@ -50,7 +50,7 @@ class AlignedInit(NNLabCallback):
         if not isinstance(like, (str, Path, nn.Module, type(None))):
             raise TypeError(f"like must be a network or the path of its weights, got {type(like).__name__}")
         aligned_init.transfer_function(transfer)
-        self.like, self.transfer, self.overwrite = like, transfer, overwrite
+        self.like, self.transfer, self.overwrite = like, transfer, check_bool("overwrite", overwrite)
         self.num_samples = check_int("num_samples", num_samples, 2)
 
     def initial_state(self) -> dict[str, Any]:
@@ -61,14 +61,12 @@ class AlignedInit(NNLabCallback):
         """The layers that were initialised, in order."""
         return list(self.results()["layers"])
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_fit_start(trainer, pl_module)
+    def before_training(self, trainer: Trainer, pl_module: LightningModule) -> None:
         select(pl_module, self.modules)
         if self.like is None and (reason := rehearsal.obstacle(trainer)):
             self.cannot_work(reason)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
+    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not yet: the module may still load or freeze weights, and a stream has no batch to show.
         self.step_cleanup.enter_context(interludes.between_batches(trainer, partial(self._start, trainer)))
 
@@ -113,7 +111,8 @@ class AlignedInit(NNLabCallback):
                 model, layers, batches, forward, transfer, True, visit, counted
             )
 
-        changed = rehearsal.without_autograd(trainer, sources is None, work, aligned_init.AlreadyTrained)
+        edited = aligned_init.weights_of(model, layers)
+        changed = rehearsal.without_autograd(trainer, sources is None, work, edited=edited)
         if self.modules is not None and (missed := [name for name in layers if name not in changed]):
             self.warn(f"{listing(missed)} did not run, and kept the usual initialisation")
         return changed
@@ -121,5 +120,5 @@ class AlignedInit(NNLabCallback):
     def _source(self) -> Any:
         if isinstance(self.like, nn.Module):
             return self.like
-        saved = torch.load(self.like, map_location="cpu", weights_only=True)  # type: ignore[arg-type]
+        saved = load_weights(self.like)  # type: ignore[arg-type]
         return {key.replace("_orig_mod.", ""): x for key, x in saved.get("state_dict", saved).items()}

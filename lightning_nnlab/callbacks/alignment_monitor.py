@@ -110,18 +110,22 @@ class AlignmentMonitor(SampledMonitor):
         silent = [name for name in self._chosen(trainer) if name not in latest and name not in wide]
         undefined = [name for name in names if name not in wide + broken and math.isnan(latest[name].ratio)]
         self.report_layers(
-            "non_finite", broken, "weights or inputs are not finite", "lower the learning rate"
+            "non_finite", broken, "weights or inputs are not finite", "lower the learning rate", warn=True
         )
+        too_wide, remedy = (
+            f"not measured, being wider than {_MAX_WIDTH:,} inputs",
+            "choose other layers with modules=",
+        )
+        self.report_layers("not_measured", wide, too_wide, remedy, "wide", warn=True)
         for topic, layers, evidence in [
-            ("wide", wide, f"not measured, being wider than {_MAX_WIDTH:,} inputs"),
-            ("silent", silent, "not measured, since it was not called on a measured step"),
+            ("silent", silent, "not called on a measured step"),
             (
                 "undefined",
                 undefined,
                 "no misalignment ratio, which needs 8 independent filters and inputs that vary",
             ),
         ]:
-            self.report_layers("not_measured", layers, evidence, "choose other layers with modules=", topic)
+            self.left_out(topic, layers, evidence, remedy)
 
     def _spectrum(self, name: str, weights: Tensor, rows: Tensor) -> Spectrum:
         groups, per_group, width = weights.shape

@@ -5,16 +5,24 @@ from functools import partial
 from statistics import fmean
 from typing import Any, ClassVar
 
-import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
+from lightning_nnlab._trainer import loop, neighbours, optimizers, ranks, sharding
 from lightning_nnlab._trainer.charts import Panel
 from lightning_nnlab._trainer.monitor import SampledMonitor
+from lightning_nnlab.callbacks import _batch_norm_findings as diagnose
 from lightning_nnlab.functional._capture import Capture
 from lightning_nnlab.functional._checks import check_int, check_number
+from lightning_nnlab.functional._devices import in_float64
 from lightning_nnlab.functional._modules import Selector, whole
-from lightning_nnlab.functional.drift import Drift, drift_from_moments, is_batch_norm, sample_moments
+from lightning_nnlab.functional.drift import (
+    Drift,
+    drift_from_moments,
+    is_batch_norm,
+    sample_moments,
+    single_sample_gap,
+)
 
 _STATISTICS = {
     "running_mean": "running_mean",
@@ -23,14 +31,15 @@ _STATISTICS = {
     "beta": "bias",
 }
 _DETAILED_LAYERS = 32
-_NOISE_MARGIN = 2  # a finding needs this many times the drift that sampling alone gives
+_GAPS_KEPT = 8
 
 
 class BatchNormMonitor(SampledMonitor):
     """Log each BatchNorm layer's running statistics, γ and β, and the drift of its inputs from those statistics.
 
     Drift is in standard deviations, with sampling noise taken out, on training and on validation data. Layers
-    whose statistics are not finite, never updated or stale are named.
+    whose statistics are not finite, never updated or stale are named, and so are those that go on changing in a
+    frozen backbone, or that train on one sample at a time.
 
     Args:
         modules: Name patterns or module types. The default is every BatchNorm layer.
@@ -58,6 +67,17 @@ class BatchNormMonitor(SampledMonitor):
         self.val_batches = check_int("val_batches", val_batches)
         self.threshold = check_number("threshold", threshold, 0)
 
+    def initial_state(self) -> dict[str, Any]:
+        return (
+            super().initial_state()
+            | {
+                "modes": {},  # how each layer normalised on the latest measured step
+                "frozen": {},  # a checksum of γ and β, for layers that are frozen and still update their statistics
+                "gaps": {},  # for layers that have only trained on single samples: the latest `single_sample_gap`s
+                "batched": [],  # the other layers
+            }
+        )
+
     def wants(self, layer: nn.Module) -> bool:
         return is_batch_norm(layer)
 
@@ -69,16 +89,16 @@ class BatchNormMonitor(SampledMonitor):
         if name not in seen:
             # Before the layer updates them, and while FSDP holds γ and β whole.
             tensors = {key: getattr(layer, attribute, None) for key, attribute in _STATISTICS.items()}
-            kept = {key: whole(x).to(torch.float64, copy=True) for key, x in tensors.items() if x is not None}
-            seen[name] = kept, []
-        statistics, moments = seen[name]
+            kept = {key: in_float64(whole(x)).clone() for key, x in tensors.items() if x is not None}
+            seen[name] = kept, [], diagnose.mode_of(layer)
+        statistics, moments, _ = seen[name]
         if "running_mean" in statistics and x.numel():
             moments.append(sample_moments(whole(x), statistics["running_mean"]))
 
     def collect(self, seen: dict[Any, Any]) -> dict[str, Any]:
         return {
-            name: ({key: x.cpu() for key, x in statistics.items()}, [x.cpu() for x in moments])
-            for name, (statistics, moments) in seen.items()
+            name: ({key: x.cpu() for key, x in statistics.items()}, [x.cpu() for x in moments], mode)
+            for name, (statistics, moments, mode) in seen.items()
         }
 
     def measure(self, trainer: Trainer, parts: list[Any]) -> None:
@@ -93,22 +113,42 @@ class BatchNormMonitor(SampledMonitor):
         layers = self.layers(trainer.lightning_module)
         self.run.setdefault("called", set()).update(statistics)
         silent = [name for name in layers if name not in self.run["called"]]
-        self.report_layers(
-            "not_measured", silent, "not called on a measured step", "leave it out with modules="
-        )
+        self.left_out("not_measured", silent, "not called on a measured step", "leave it out with modules=")
+        self.state["modes"] |= {name: found[2] for part in reversed(parts) for name, found in part.items()}
         # Read after the step, which has updated any layer that is able to.
         idle = [name for name in statistics if _at_initial_values(layers[name])]
-        self.report_layers(
-            "never_updated",
-            idle,
-            "running statistics were never updated from 0 and 1",
-            "put the layer in train mode with a momentum above 0, or load pretrained statistics",
-        )
-        self._judge(statistics, {name: x for name, x in drifts.items() if name not in idle}, "training")
+        self.report("never_updated", diagnose.never_updated(idle, self.state["modes"]), warn=True)
+        self._find_frozen(trainer, statistics)
+        self._note_batch_sizes(trainer, parts)
+        self._judge(trainer, parts, {name: x for name, x in drifts.items() if name not in idle}, "training")
+
+    def _find_frozen(self, trainer: Trainer, statistics: dict[str, Any]) -> None:
+        """A momentum encoder has no gradient either, but its γ and β move from one measurement to the next."""
+        layers, before = self.layers(trainer.lightning_module), self.state["frozen"]
+        untrained = set() if sharding.is_sharded(trainer) else set(map(id, optimizers.untrained(trainer)))
+        self.state["frozen"] = now = {
+            name: float(found["gamma"].square().sum() + found.get("beta", found["gamma"]).sum())
+            for name, found in statistics.items()
+            if self.state["modes"][name] == diagnose.UPDATING and "gamma" in found
+            if id(layers[name].weight) in untrained or _is_frozen(layers[name])
+        }
+        self.report("frozen_backbone", diagnose.frozen_backbone([x for x in now if now[x] == before.get(x)]))
+
+    def _note_batch_sizes(self, trainer: Trainer, parts: list[Any]) -> None:
+        layers, batched = self.layers(trainer.lightning_module), set(self.state["batched"])
+        for name, (_, moments, mode) in ((name, found) for part in parts for name, found in part.items()):
+            pooled = trainer.world_size > 1 and isinstance(layers[name], nn.SyncBatchNorm)
+            if pooled or any(sums[0, 0] > 1 for sums in moments):
+                batched.add(name)
+            if name in batched or mode == diagnose.EVALUATING:
+                self.state["gaps"].pop(name, None)
+            elif loop.step(trainer):  # on the first step the running statistics are of nothing yet
+                self.state["gaps"].setdefault(name, [])
+        self.state["batched"] = sorted(batched)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._abandon()
-        if self.val_batches and not trainer.sanity_checking and self.layers(pl_module) and self.active:
+        if self.val_batches and not trainer.sanity_checking and self.layers(pl_module):
             self.run["validation"] = {}
 
     def on_validation_batch_start(
@@ -125,10 +165,7 @@ class BatchNormMonitor(SampledMonitor):
         total = trainer.num_val_batches[0]
         stride = 1 if math.isinf(total) else max(1.0, total / self.val_batches)
         if any(batch_idx == int((slot + 0.5) * stride) for slot in range(self.val_batches)):
-            with self.guarded():
-                self.watch(
-                    trainer, self.step_cleanup.enter_context(Capture(self.failed)), self.run["validation"]
-                )
+            self.watch(trainer, self.step_cleanup.enter_context(Capture(self.guard)), self.run["validation"])
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self.step_cleanup.close()
@@ -136,19 +173,13 @@ class BatchNormMonitor(SampledMonitor):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if "validation" not in self.run:
             return
-        parts = self.gathered(trainer, self.run.pop("validation"))
-        with self.guarded():
-            statistics, drifts = self._pool(
-                trainer, parts, clustered=trainer.num_val_batches[0] > self.val_batches
-            )
-            self._log(trainer, {"val_drift": {name: x.drift for name, x in drifts.items()}})
-            self._judge(statistics, drifts, "validation")
-            if trainer.state.fn != "fit":
-                self._warn_if_stale()
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_end(trainer, pl_module)
-        self._warn_if_stale()
+        parts = ranks.gather(trainer, self.collect(self.run.pop("validation")))
+        _, drifts = self._pool(trainer, parts, clustered=trainer.num_val_batches[0] > self.val_batches)
+        self._log(trainer, {"val_drift": {name: x.drift for name, x in drifts.items()}})
+        self._judge(trainer, parts, drifts, "validation")
+        for finding in self.findings if trainer.state.fn != "fit" else ():  # there will be no summary
+            if finding.kind == "stale":
+                self.warn(str(finding), "stale")
 
     def _pool(
         self, trainer: Trainer, parts: list[Any], clustered: bool
@@ -160,7 +191,7 @@ class BatchNormMonitor(SampledMonitor):
             found = [part[name] for part in parts if name in part]
             statistics[name] = first = found[0][0]
             batches = [
-                (own["running_mean"] - first["running_mean"], x) for own, moments in found for x in moments
+                (own["running_mean"] - first["running_mean"], x) for own, moments, _ in found for x in moments
             ]
             if sum(float(x[0, 0]) for _, x in batches) > 1:
                 drifts[name] = drift_from_moments(batches, first["running_var"], layers[name].eps, clustered)
@@ -178,37 +209,31 @@ class BatchNormMonitor(SampledMonitor):
                 layers.update({f"{key}/{name}": value for name, value in list(values.items())[::stride]})
         self.log_scalars(trainer, summary, layers)
 
-    def _judge(self, statistics: dict[str, Any], drifts: dict[str, Drift], data: str) -> None:
-        broken = [
-            name for name, found in statistics.items() if not all(x.isfinite().all() for x in found.values())
-        ]
-        self.report_layers(
-            "non_finite",
-            broken,
-            "statistics are not finite, so the model is broken in eval mode",
-            "look for an overflow or a bad input, then add RecalibrateBatchNorm()",
-        )
+    def _judge(self, trainer: Trainer, parts: list[Any], drifts: dict[str, Drift], data: str) -> None:
+        layers, gaps = self.layers(trainer.lightning_module), self.state["gaps"]
+        broken: dict[str, None] = {}
+        for name, (statistics, moments, _) in (
+            (name, found) for part in parts for name, found in part.items()
+        ):
+            if not all(x.isfinite().all() for x in statistics.values()):
+                broken[name] = None
+            elif name in gaps:
+                new = [single_sample_gap(x, statistics["running_var"], layers[name].eps) for x in moments]
+                gaps[name] = [*gaps[name], *new][-_GAPS_KEPT:]
+        self.report("non_finite", diagnose.non_finite(list(broken)), warn=True)
+        self.report("batch_size_one", single := diagnose.batch_size_one(gaps, self.threshold))
         if not drifts:
             return
-        over = {
-            name: x.drift
-            for name, x in drifts.items()
-            if x.drift > max(self.threshold, _NOISE_MARGIN * x.noise)
-        }
-        stale = sorted(over, key=over.__getitem__, reverse=True)
-        evidence = f"running statistics are stale, drift {max(over.values(), default=0):.1f}σ on {data} data"
-        remedy = "add RecalibrateBatchNorm()"
-        if data == "validation" and self.run.get("fine_in_training"):
-            remedy += ", and check that validation data is prepared like training data"
+        modes = self.state["modes"]
+        # In eval mode a layer trains with the statistics that it is evaluated with, however far off they are.
+        used = {name: x for name, x in drifts.items() if modes.get(name) != diagnose.EVALUATING}
+        stale = diagnose.stale_layers({} if single else used, self.threshold)
+        if data == "training":
+            self.run["fresh_at"] = None if stale else loop.step(trainer)
+        is_recalibrated = self.running and bool(neighbours.callbacks(trainer, "RecalibrateBatchNorm"))
+        fits_training = is_recalibrated or self.run.get("fresh_at") == loop.step(trainer)
         # Validation is the better witness: training's last word may be older, and precedes any recalibration.
-        self.run["fine_in_training"] = not stale if data == "training" else self.run.get("fine_in_training")
-        self.report_layers("stale", stale, evidence, remedy, warn=False)
-
-    def _warn_if_stale(self) -> None:
-        """Only at the end: every layer is stale for a few steps after a start or a shrink."""
-        for finding in self.findings:
-            if finding.kind == "stale":
-                self.warn(str(finding), "stale")
+        self.report("stale", diagnose.stale(stale, modes, data, fits_training=fits_training))
 
     def draw(self, trainer: Trainer) -> None:
         order, profile = self.run.get("order", []), self.run.get("profile", {})
@@ -240,6 +265,11 @@ class BatchNormMonitor(SampledMonitor):
 def _size(key: str, values: Tensor) -> Tensor:
     """One number for a layer. The channels' means have either sign, so theirs is the root mean square."""
     return values.square().mean().sqrt() if key == "running_mean" else values.mean()
+
+
+def _is_frozen(layer: Any) -> bool:
+    """Between steps FSDP leaves plain views in place of its parameters, and those say nothing."""
+    return isinstance(layer.weight, nn.Parameter) and not layer.weight.requires_grad
 
 
 def _at_initial_values(layer: Any) -> bool:

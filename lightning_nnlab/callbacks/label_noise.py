@@ -1,5 +1,6 @@
 """Give some training samples a wrong label, and the same one every time."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -13,6 +14,11 @@ from lightning_nnlab.callbacks._noise_record import NO_ROWS, CorruptedLabels, No
 from lightning_nnlab.functional._checks import check_int
 from lightning_nnlab.functional.label_noise import Corruption, Integers, Kind
 
+_ADVICE = {
+    batches.RealTargets: "Use it for classification",
+    batches.OtherLabels: "Turn the indices into these after the loader",
+}
+
 
 class LabelNoise(NNLabCallback):
     """Corrupt a share of the training labels, as they leave the loader. The dataset and validation stay clean.
@@ -25,8 +31,9 @@ class LabelNoise(NNLabCallback):
         num_classes: By default it is read from the dataset, datamodule or module, or else from the labels.
         kind: `"symmetric"` draws among the other classes and `"uniform"` among all, so that rate 1 gives random
             labels. `"pair"` gives the next class. With a matrix, row i holds the probabilities for class i.
-        target: The key or position of the labels in the batch, where that is ambiguous.
-        sample_id: The key or position of an id in the batch. Streams need one.
+        target: The key or position of the labels in the batch, where that is ambiguous, or a function that picks
+            them out of the batch.
+        sample_id: The same for an id of each sample. Streams need one.
         ignore_index: Labels that equal this, and negative ones, are kept.
         seed: Selects one pattern of noise.
     """
@@ -40,14 +47,18 @@ class LabelNoise(NNLabCallback):
         num_classes: int | None = None,
         *,
         kind: Kind = "symmetric",
-        target: int | str | None = None,
-        sample_id: int | str | None = None,
+        target: int | str | Callable[[Any], Any] | None = None,
+        sample_id: int | str | Callable[[Any], Any] | None = None,
         ignore_index: int = -100,
         seed: int = 0,
     ) -> None:
         super().__init__()
         self._corruption = Corruption(rate, num_classes, kind, ignore_index)
-        self.rate, self.kind, self.target, self.sample_id = rate, kind, target, sample_id
+        self.rate, self.kind = rate, kind
+        self.target, self.sample_id = (
+            batches.check_field("target", target),
+            batches.check_field("sample_id", sample_id),
+        )
         self.seed = check_int("seed", seed)
 
     def initial_state(self) -> dict[str, Any]:
@@ -67,17 +78,14 @@ class LabelNoise(NNLabCallback):
             self.run["record"].settle(self.state)
         return as_columns(self.results()["corrupted"])
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        if stage == "fit":
-            self.state["corrupted"] = NO_ROWS.clone()  # positions may differ in this fit's data
-            record = NoiseRecord(self._corruption.counted)
-            self.cleanup.callback(lambda: record.settle(self.state))
-            tap = self.cleanup.enter_context(samples.tap(trainer, partial(self._edit, trainer)))
-            self.run.update(tap=tap, record=record, paths={}, draws={})
+    def prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.state["corrupted"] = NO_ROWS.clone()  # positions may differ in this fit's data
+        record = NoiseRecord(self._corruption.counted)
+        self.cleanup.callback(lambda: record.settle(self.state))
+        tap = self.cleanup.enter_context(samples.tap(trainer, partial(self._edit, trainer)))
+        self.run.update(tap=tap, record=record, paths={}, draws={})
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
+    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._corruption.num_classes is None and self.state["num_classes"] is None:
             self.state["num_classes"] = classes.count(
                 trainer, partial(self._field, self.target), self._corruption.ignore_index
@@ -87,7 +95,7 @@ class LabelNoise(NNLabCallback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         paths = self.run["paths"]
-        if paths and not any(isinstance(path, tuple) for path in paths.values()):
+        if paths and all(isinstance(path, str) for path in paths.values()):
             raise ValueError(f"{self.name}: {next(iter(paths.values()))}")
         if not paths and batch is not None:
             self.cannot_work("the training batches did not pass through it, so their labels are still clean")
@@ -117,15 +125,23 @@ class LabelNoise(NNLabCallback):
         paths = self.run["paths"]
         if part.loader not in paths:
             try:
-                paths[part.loader] = batches.find_labels(part.batch, self._field(self.target, part.loader))
+                paths[part.loader] = batches.find_labels(
+                    part.batch,
+                    self._field(self.target, part.loader),
+                    part.positions(),
+                    classes.head_width(trainer),
+                )
             except batches.NoLabels as error:  # fine for one loader of several
                 paths[part.loader] = str(error)
         if isinstance(path := paths[part.loader], str):
             return
-        true = batches.class_labels(part.batch, path).cpu().numpy()
+        try:
+            true = batches.class_labels(part.batch, path).cpu().numpy()
+        except (batches.RealTargets, batches.OtherLabels) as error:
+            raise ValueError(f"{error}. {_ADVICE[type(error)]}, or name another field with target=") from None
         if not true.size:
             return
-        ids = part.ids(None if self.sample_id is None else self._field(self.sample_id, part.loader))
+        ids, _ = part.ids(self._field(self.sample_id, part.loader))
         if len(ids) != len(true):
             raise ValueError(
                 f"the batch has {len(true)} labels for {len(ids)} samples, so they cannot be matched. Put an id "
@@ -137,8 +153,7 @@ class LabelNoise(NNLabCallback):
             raise ValueError("the number of classes cannot be read from a stream. Pass num_classes")
         true = true.reshape(len(ids), -1)
         given = self._corruption(true, self._draws(part, ids, true.shape[1]), count)
-        labels = batches.like(batches.get(part.batch, path), given)
-        part.batch = batches.replace(part.batch, path, labels)
+        part.batch = batches.write(part.batch, path, given)
         indices = ids if part.indices is None or len(part.indices) != len(ids) else part.indices
         if not part.rehearsed:
             self.run["record"].add(self.state, part.loader, indices, ids, true, given)

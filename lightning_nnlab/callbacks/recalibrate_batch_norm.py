@@ -10,9 +10,11 @@ from pytorch_lightning import LightningModule, Trainer
 
 from lightning_nnlab._trainer import drawing, interludes, loop, ranks, rehearsal, sharding
 from lightning_nnlab._trainer.base import NNLabCallback
-from lightning_nnlab.functional._checks import check_int
+from lightning_nnlab.functional._checks import check_bool, check_int
+from lightning_nnlab.functional._feeding import Forward
 from lightning_nnlab.functional._modules import Selector, check_selector, listing
-from lightning_nnlab.functional._passes import everywhere
+from lightning_nnlab.functional._moments import Moments
+from lightning_nnlab.functional._ranks import everywhere
 from lightning_nnlab.functional.recalibrate import (
     Unusable,
     is_updated,
@@ -58,7 +60,7 @@ class RecalibrateBatchNorm(NNLabCallback):
         self.num_samples = check_int("num_samples", num_samples, 2)
         if compare is not None and not isinstance(compare, str):
             raise TypeError(f"compare must be the name of a validation metric, got {compare!r}")
-        self.exact, self.compare = exact, compare
+        self.exact, self.compare = None if exact is None else check_bool("exact", exact), compare
 
     def initial_state(self) -> dict[str, Any]:
         return {"comparisons": [], "frozen": None}
@@ -68,14 +70,12 @@ class RecalibrateBatchNorm(NNLabCallback):
         """The step, and the `compare` metric before and after recalibrating, for the last 1,000 validations."""
         return list(self.results()["comparisons"])
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_fit_start(trainer, pl_module)
+    def before_training(self, trainer: Trainer, pl_module: LightningModule) -> None:
         tracking_layers(pl_module, self.modules)
         if reason := rehearsal.obstacle(trainer):
             self.cannot_work(reason)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
+    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.compare is not None and not trainer.enable_validation:
             self.cannot_work(f"compare={self.compare!r} needs validation, and this fit has none")
         recent = drawing.Recent(math.ceil(self.num_samples / trainer.world_size))
@@ -95,7 +95,7 @@ class RecalibrateBatchNorm(NNLabCallback):
             if self.run.pop("validation_due", False):  # only now has weight averaging surely swapped
                 self._refresh(trainer)
         elif self._sources(trainer) is None:
-            self.run["recent"].add(batch)
+            self.run["recent"].add(batch, trainer.strategy.root_device)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -124,25 +124,19 @@ class RecalibrateBatchNorm(NNLabCallback):
             ]
             self.log_scalars(trainer, {"before": before, "after": after})
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def before_saving(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         # A save in the middle of a step comes from a signal or an exception, and cannot have the model run.
         if "layers" in self.run and not ranks.any_rank(trainer, not self.run["idle"]):
             refreshed = self._refresh_saved_model(trainer)
             # Elsewhere the checkpoint's tensors are the model's own.
             if refreshed and sharding.is_sharded(trainer):
                 checkpoint["state_dict"].update(trainer.strategy.lightning_module_state_dict())
-        super().on_save_checkpoint(trainer, pl_module, checkpoint)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_end(trainer, pl_module)
+    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._refresh_saved_model(trainer)
-        if self.compare is not None and self.state["comparisons"] and trainer.is_global_zero:
+        if self.compare is not None and self.state["comparisons"]:
             _, before, after = self.state["comparisons"][-1]
-            print(
-                f"{self.name}: {self.compare} was {before:.4g} with the running statistics, and is {after:.4g}"
-            )
+            self.say(f"{self.compare} was {before:.4g} with the running statistics, and is {after:.4g}")
 
     def _note_frozen(self) -> None:
         """Only a training step shows this: validation puts every layer in eval mode."""
@@ -183,7 +177,7 @@ class RecalibrateBatchNorm(NNLabCallback):
                 "every BatchNorm layer is frozen, so none is recalibrated. Call model.train() to train them"
             )
             return False
-        sources, batches = self._sources(trainer), list(self.run["recent"].batches)
+        sources, batches = self._sources(trainer), self.run["recent"].batches()
 
         def draw() -> int:
             if sources is not None:
@@ -197,9 +191,15 @@ class RecalibrateBatchNorm(NNLabCallback):
             shuffled = sources is not None and all(x.batch_size and x.groups is None for x in sources)
             small = any(drawing.size_of(batch) < _ONE_PASS_BATCH for batch in batches)
             exact = ranks.any_rank(trainer, small or not shuffled)
-        work = partial(measure, trainer.lightning_module, layers, batches, exact=exact, sync=True)
+
+        def work(forward: Forward) -> dict[str, Moments]:
+            run = (
+                forward if sources is not None else lambda batch: forward(self.run["recent"].on_device(batch))
+            )
+            return measure(trainer.lightning_module, layers, batches, run, bool(exact), sync=True)
+
         try:
-            found = rehearsal.without_autograd(trainer, sources is None, work, Unusable)
+            found = rehearsal.without_autograd(trainer, sources is None, work, (Unusable,))
         except Unusable as error:
             self.warn(f"the statistics are left as they are: {error}", "unusable")
             return False

@@ -21,10 +21,12 @@ def recommended_monitors(model: nn.Module | None = None) -> list[Any]:
     ['SignalMonitor', 'AlignmentMonitor', 'MemorizationMonitor', 'WarmStartMonitor']
     """
     normalised = model is None or any(map(is_batch_norm, model.modules()))
+    labels = MemorizationMonitor()
+    labels.was_asked_for = False
     return [
         *([BatchNormMonitor()] if normalised else []),
         SignalMonitor(),
         AlignmentMonitor(),
-        MemorizationMonitor(),
+        labels,
         WarmStartMonitor(),
     ]

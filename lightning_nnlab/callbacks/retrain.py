@@ -22,11 +22,12 @@ from lightning_nnlab._trainer import (
 from lightning_nnlab._trainer.rounds import Cohorts, Pair, common_size
 from lightning_nnlab.callbacks._restarting import Restarting
 from lightning_nnlab.functional import _retraining
+from lightning_nnlab.functional._batches import cloned
 from lightning_nnlab.functional._checks import check_int, check_number
-from lightning_nnlab.functional._feeding import Forward, cloned
+from lightning_nnlab.functional._feeding import Forward
 from lightning_nnlab.functional._modules import Selector, select, whole
-from lightning_nnlab.functional._passes import everywhere
 from lightning_nnlab.functional._random import borrowed_rng
+from lightning_nnlab.functional._ranks import everywhere
 from lightning_nnlab.functional.label_noise import Integers
 
 _UNMEASURED = 0.6  # what Ash & Adams keep in their online experiment
@@ -44,7 +45,7 @@ class Retrain(Restarting):
             keeps its length. 1 leaves the sampling alone.
         when: `"new_data"`: the training set has grown, or its `data_version` has changed. `"fit_start"`: each
             fit that is not a plain resume. A list: at the start of those epochs.
-        modules: Name patterns or module types. The default is the whole model.
+        modules: Name patterns or module types. The default is all but the pretrained layers.
         num_samples: How many old samples, and how many new ones, the two losses come from.
         seed: Chooses those samples, and the ones that are repeated.
     """
@@ -77,14 +78,13 @@ class Retrain(Restarting):
         """The factor chosen at each of `events`."""
         return list(self.results()["shrinks"])
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        if stage == "fit" and self.new_weight > 1:
-            tap = self.cleanup.enter_context(samples.tap(trainer))
-            tap.redirect = partial(self._redirect, trainer)
+    def prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().prepare(trainer, pl_module)
+        if self.new_weight > 1:
+            self.cleanup.enter_context(samples.tap(trainer, redirect=partial(self._redirect, trainer)))
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
+    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().start(trainer, pl_module)
         if reason := rehearsal.obstacle(trainer):
             self.cannot_work(reason)
         self.run["cohorts"] = Cohorts(trainer, self.state["cohorts"])
@@ -139,7 +139,7 @@ class Retrain(Restarting):
             return None
         rows = [
             [float(whole(loss).float().mean()) for loss in pair]
-            for pair in rehearsal.without_autograd(trainer, False, work, MemoryError)
+            for pair in rehearsal.without_autograd(trainer, False, work)
             if all(isinstance(loss, Tensor) for loss in pair)
         ]
         rows = [row for part in ranks.gather(trainer, rows * real) for row in part]
@@ -159,6 +159,8 @@ class Retrain(Restarting):
                 "weights. To choose that share yourself, use ShrinkAndPerturb"
             )
         model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
+        kept = set(self.pretrained())
+        layers = {name: layer for name, layer in layers.items() if name not in kept}
         _retraining.shrink_weights_(
             model, layers, shrink, self.state["norms"], optimizers.untrained(trainer), visit
         )

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_nnlab._trainer import optimizers, sharding
 from lightning_nnlab.callbacks._restarting import Restarting
-from lightning_nnlab.functional._checks import check_int
+from lightning_nnlab.functional._checks import check_bool, check_int
 from lightning_nnlab.functional._modules import Selector, listing
 from lightning_nnlab.functional._random import derive_seed
 from lightning_nnlab.functional.shrink_perturb import (
@@ -32,14 +32,16 @@ class ShrinkAndPerturb(Restarting):
     the optimiser state is cleared, the schedule restarts, and BatchNorm forgets its old statistics.
 
     Args:
-        shrink: The share of each weight that is kept. The default is 0.3, or 0.6 for a transformer.
-        perturb: The scale of the noise.
+        shrink: The share of each weight that is kept. The default is 0.3, or 0.6 for a transformer, and leaves
+            pretrained layers alone.
+        perturb: The scale of the noise. The default is 0.01, and none for the layers that are left alone.
         noise: `"init"` is a fresh initialisation of each layer, `"gaussian"` is N(0, 1). A function either
             initialises the one module that it is given, or takes no argument and builds a new model.
         when: `"new_data"`: the training set has grown, or its `data_version` has changed. `"fit_start"`: each
             fit that is not a plain resume. A list: at the start of those epochs.
         every_n_train_steps: Fire after each n optimiser steps instead, as a regulariser.
-        modules: Name patterns or module types. The default is the whole model.
+        modules: Name patterns or module types. The default is the whole model. Layers named here are shrunk
+            even if they are pretrained.
         reset_optimizer: Clear the optimiser's state. The default is yes, except for a regulariser that keeps
             at least 0.95.
         restart_schedule: Put the learning rates and their schedules back to the start. The same default.
@@ -52,7 +54,7 @@ class ShrinkAndPerturb(Restarting):
     def __init__(
         self,
         shrink: float | None = None,
-        perturb: float = PERTURB,
+        perturb: float | None = None,
         *,
         noise: Noise = "init",
         when: Literal["new_data", "fit_start"] | Sequence[int] = "new_data",
@@ -63,7 +65,8 @@ class ShrinkAndPerturb(Restarting):
         seed: int = 0,
     ) -> None:
         super().__init__(when, modules, seed)
-        self._chooses_shrink = shrink is None
+        self._chooses_shrink, self._chooses_perturb = shrink is None, perturb is None
+        perturb = PERTURB if perturb is None else perturb
         shrink = SHRINK if shrink is None else shrink
         check_arguments(shrink, perturb, noise, seed)
         self.shrink, self.perturb, self.noise = shrink, perturb, noise
@@ -75,25 +78,46 @@ class ShrinkAndPerturb(Restarting):
                     f"pass when or every_n_train_steps but not both, got {when!r} and {every_n_train_steps}"
                 )
         self._new_round = every_n_train_steps is None or shrink < _GENTLE
-        self.reset_optimizer = self._new_round if reset_optimizer is None else reset_optimizer
-        self.restart_schedule = self._new_round if restart_schedule is None else restart_schedule
+        self.reset_optimizer = (
+            self._new_round if reset_optimizer is None else check_bool("reset_optimizer", reset_optimizer)
+        )
+        self.restart_schedule = (
+            self._new_round if restart_schedule is None else check_bool("restart_schedule", restart_schedule)
+        )
+
+    @property
+    def keeps_pretrained(self) -> bool:
+        return self.modules is None and self._chooses_shrink
 
     def shrink_for(self, model: nn.Module) -> float:
         """The share that an event keeps of this model's weights."""
         return default_shrink(model) if self._chooses_shrink else self.shrink
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_fit_start(trainer, pl_module)
+    def before_training(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().before_training(trainer, pl_module)
         self.shrink = self.shrink_for(pl_module)
 
     def change(self, trainer: Trainer, layers: dict[str, nn.Module]) -> list[str]:
         model, seed = trainer.lightning_module, derive_seed(self.seed, self.ordinal, self.state["count"])
         spare, visit = optimizers.untrained(trainer), partial(sharding.editable, trainer)
-        changed = shrink_layers_(model, layers, self.shrink, self.perturb, self.noise, seed, spare, visit)
+        kept, kept_perturb = set(self.pretrained()), 0.0 if self._chooses_perturb else self.perturb
+        changed = shrink_layers_(
+            model,
+            layers,
+            self.shrink,
+            self.perturb,
+            self.noise,
+            seed,
+            spare,
+            visit,
+            kept=kept,
+            kept_perturb=kept_perturb,
+        )
         frozen = [
             name
             for name, layer in layers.items()
             if isinstance(layer, _BatchNorm) and not layer.training and f"{name}.weight" in changed
+            if name not in kept
         ]
         if frozen and self.shrink < 1 and self._new_round:
             self.warn(

@@ -19,7 +19,7 @@ from lightning_nnlab._trainer.step import AroundTrainingStep, StepGradient
 from lightning_nnlab.callbacks import _signal_findings as diagnose
 from lightning_nnlab.functional._capture import Capture
 from lightning_nnlab.functional._checks import check_int, check_number
-from lightning_nnlab.functional._modules import Selector, named_layers
+from lightning_nnlab.functional._modules import Selector, listing, network_layers
 from lightning_nnlab.functional._signal_trace import SignalTrace
 from lightning_nnlab.functional.gradients import norms_by_layer
 from lightning_nnlab.functional.signal_propagation import SignalPoint, describe
@@ -34,7 +34,8 @@ class SignalMonitor(SampledMonitor):
     """Log variance, squared channel mean, gradient norm, residual branch ratio and idle units, by depth.
 
     It follows torch's functions, so it sees functional, in-place and shared activations and any residual sum.
-    Dead or saturated layers, exploding or vanishing signal or gradient, and non-finite values are named.
+    Dead or saturated layers, exploding or vanishing signal or gradient, layers with no gradient and
+    non-finite values are named.
 
     Args:
         modules: Name patterns or module types. The default is the whole model.
@@ -75,6 +76,7 @@ class SignalMonitor(SampledMonitor):
             "gradients": {},
             "wants_gradient": False,
             "follow_ups": {},
+            "had_gradient": [],
         }
 
     def profile(self) -> dict[str, SignalPoint]:
@@ -94,21 +96,18 @@ class SignalMonitor(SampledMonitor):
 
     def watch(self, trainer: Trainer, capture: Capture, seen: dict[Any, Any]) -> None:
         selected = self.layers(trainer.lightning_module)
-        seen["trace"] = trace = SignalTrace(self.run["all"], selected, self.failed, keep_fused=True)
-        capture.enter_context(closing(AroundTrainingStep(trainer, trace.running)))
+        seen["trace"] = trace = SignalTrace(self.run["all"], selected, self.guard, keep_fused=True)
+        capture.enter_context(closing(AroundTrainingStep(trainer, trace.running, self.guard)))
 
     def collect(self, seen: dict[Any, Any]) -> Any:
-        return seen["trace"].readings(), seen["trace"].unseen()
+        return seen["trace"].readings(), seen["trace"].unseen(), seen["trace"].cut_off()
 
     def measure(self, trainer: Trainer, parts: list[Any]) -> None:
-        readings = [reading for own, _ in parts for reading in own]
-        self.report_layers(
-            "not_measured",
-            list(dict.fromkeys(name for _, unseen in parts for name in unseen)),
-            "ran as one fused inference kernel, or has no known axis of units",
-            "leave it out with modules=",
-            warn=False,
-        )
+        readings = [reading for own, _, _ in parts for reading in own]
+        unseen = list(dict.fromkeys(name for _, names, _ in parts for name in names))
+        reason = "ran as one fused inference kernel, or has no known axis of units"
+        self.left_out("not_measured", unseen, reason, "leave it out with modules=")
+        self.run["cut_off"] = list(dict.fromkeys(name for _, _, names in parts for name in names))
         if not readings:  # the module may have skipped this batch
             return
         layers = self.run["all"]
@@ -121,6 +120,13 @@ class SignalMonitor(SampledMonitor):
             self.state["follow_ups"],
             {x.name for x in diagnose.undecided(points, self.threshold)},
         )
+        unsettled = f"too few samples to tell whether units of {listing(sorted(doubtful), 2)} are dead"
+        self.note(
+            "undecided",
+            unsettled
+            if doubtful and not {"dead", "too_few_samples"} & self.state["findings"].keys()
+            else None,
+        )
         for name in dict.fromkeys([*counts, *sorted(doubtful)]):
             counts[name] = max(0, counts.get(name, _FOLLOW_UP_STEPS + 1) - 1) if name in doubtful else 0
 
@@ -132,20 +138,18 @@ class SignalMonitor(SampledMonitor):
     ) -> None:
         super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         self.state["wants_gradient"] |= "seen" in self.run
-        if self.active and self.state["wants_gradient"] and "gradient" not in self.run:
-            self.run["gradient"] = StepGradient(trainer, self.run["all"], self.layers(pl_module))
+        if self.state["wants_gradient"] and "gradient" not in self.run:
+            self.run["gradient"] = StepGradient(trainer, self.run["all"], self.layers(pl_module), self.guard)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if "gradient" in self.run and (not pl_module.automatic_optimization or loop.closes_step(trainer)):
-            with self.guarded():
-                self.run["gradient"].read()
+            self.run["gradient"].read()
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         if "gradient" in self.run:
-            with self.guarded():
-                self.run["gradient"].keep(optimizer)
+            self.run["gradient"].keep(optimizer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -153,35 +157,44 @@ class SignalMonitor(SampledMonitor):
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
         if "gradient" not in self.run or not ranks.any_rank(trainer, self.run["gradient"].stepped):
             return
-        gradient, own = self.run["gradient"], {}
+        gradient = self.run["gradient"]
         self._drop_gradient()
-        with self.guarded():
-            own = gradient.squares()
-        norms = norms_by_layer(ranks.gather(trainer, own))
-        with self.guarded():
-            self._measure_gradient(trainer, norms, gradient.is_scaled)
+        squares, trained = zip(
+            *ranks.gather(trainer, (gradient.squares(), gradient.trained_layers())), strict=True
+        )
+        norms = norms_by_layer(squares)
+        self._report_missing_gradients(norms, {name for names in trained for name in names})
+        self._measure_gradient(trainer, norms, gradient.is_scaled)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
-        self.run["all"] = named_layers(pl_module)
+    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().start(trainer, pl_module)
+        self.run["all"] = network_layers(pl_module)
         self.cleanup.callback(self._drop_gradient, self.run)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.active and self.state["measurements"] and not self.state["points"]:
-            failed = "error" in self.state["findings"]
-            self.cannot_work(
-                "see the error" if failed else "no weight layer or activation ran. Check modules="
-            )
+    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.state["measurements"] and not self.state["points"]:
+            self.nothing_to_measure("no weight layer or activation that ran")
         missed = self.active and self.state["wants_gradient"] and not self.state["gradients"]
         finding = Finding(
             "not_measured", "gradients", "no optimiser step had a finite one", "train for more steps"
         )
         self.report("gradients", finding if missed else None)
-        super().on_train_end(trainer, pl_module)
+        super().finish(trainer, pl_module)
 
     def _drop_gradient(self, run: dict[str, Any] | None = None) -> None:
         if gradient := (self.run if run is None else run).pop("gradient", None):
             gradient.close()
+
+    def _report_missing_gradients(self, norms: dict[str, float], trained: set[str]) -> None:
+        """A layer that had a gradient on any measured step is only skipped now and then, or takes turns."""
+        had = self.state["had_gradient"] = sorted({*self.state["had_gradient"], *norms})
+        candidates = trained.intersection(self.run["layers"]).difference(had)
+        self.report_layers(
+            "no_gradient",
+            [name for name in self.run.get("cut_off", ()) if name in candidates],
+            "trainable and in the optimiser, but got no gradient, so it does not learn",
+            "remove the detach(), .data, .item() or .numpy() between it and the loss, or freeze it if that is meant",
+        )
 
     def _measure_gradient(self, trainer: Trainer, norms: dict[str, float], is_scaled: bool) -> None:
         total = math.hypot(*norms.values())

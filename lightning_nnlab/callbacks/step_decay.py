@@ -54,32 +54,46 @@ class StepDecay(NNLabCallback):
         # For each optimiser: the epoch that its schedule counts from, and each group's [base, decayed] rate.
         return {"origins": [], "rates": []}
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        if stage == "fit":
-            self.state.update(
-                self.initial_state()
-            )  # each fit builds new optimisers; a checkpoint loads later
+    def prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.state.update(self.initial_state())  # each fit builds new optimisers; a checkpoint loads later
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        if not groups or any(group.get("lr") is None for group in groups):
-            self.cannot_work("configure_optimizers must return optimisers that have a learning rate")
+    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._check_rates(trainer)
+        self.run.update(epoch=trainer.current_epoch, rates=[], optimizers=[], hidden=set())
         # The first instance sets the rates for all, so that they do not take each other for outsiders.
-        decays = peers(trainer, StepDecay)
-        self.run.update(epoch=trainer.current_epoch, rates=[], hidden=set())
-        if self is not decays[0]:
+        if self is not peers(trainer, StepDecay)[0]:
             return
         state = self.state
         if len(state["origins"]) != len(trainer.optimizers):
             state["origins"] = [0 if trainer.ckpt_path else trainer.current_epoch for _ in trainer.optimizers]
             state["rates"] = [[] for _ in trainer.optimizers]
-        foreign = partial(self._foreign_write, trainer)
-        for position, optimizer in enumerate(trainer.optimizers):
-            scale = partial(self._decayed, decays, position)
-            self.run["rates"].append(ScaledRates(optimizer, state["rates"][position], scale, foreign))
+        self.run["optimizers"] = list(trainer.optimizers)
+        self.run["rates"] = [
+            self._scaled(trainer, *x) for x in zip(trainer.optimizers, state["rates"], strict=True)
+        ]
         self._apply(trainer, trainer.current_epoch)
+
+    def _check_rates(self, trainer: Trainer) -> None:
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        if not groups or any(group.get("lr") is None for group in groups):
+            self.cannot_work("configure_optimizers must return optimisers that have a learning rate")
+
+    def _scaled(self, trainer: Trainer, optimizer: Optimizer, pairs: list[list[float]]) -> ScaledRates:
+        scale = partial(self._decayed, peers(trainer, StepDecay), optimizer)
+        return ScaledRates(optimizer, pairs, scale, partial(self._foreign_write, trainer))
+
+    def _follow_replacements(self, trainer: Trainer, epoch: int) -> None:
+        """An optimiser that is made in mid-fit counts its epochs from now, as a new `StepLR` would."""
+        state, run = self.state, self.run
+        self._check_rates(trainer)
+        records = zip(state["origins"], state["rates"], run["rates"], strict=True)
+        known = dict(zip(run["optimizers"], records, strict=True))
+        for optimizer in (x for x in trainer.optimizers if x not in known):
+            pairs: list[list[float]] = []
+            known[optimizer] = epoch, pairs, self._scaled(trainer, optimizer, pairs)
+        run["optimizers"] = list(trainer.optimizers)
+        columns = zip(*(known[optimizer] for optimizer in trainer.optimizers), strict=True)
+        state["origins"], state["rates"], run["rates"] = map(list, columns)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._apply(trainer, trainer.current_epoch)
@@ -109,6 +123,8 @@ class StepDecay(NNLabCallback):
         self._apply(trainer, trainer.current_epoch + 1)
 
     def on_schedule_restart(self, trainer: Trainer, optimizers: Sequence[int]) -> None:
+        if optimizers and self.run.get("rates") and self.run["optimizers"] != trainer.optimizers:
+            self._follow_replacements(trainer, trainer.current_epoch)
         for position in optimizers if self.run.get("rates") else ():
             self.state["origins"][position] = trainer.current_epoch
             self.run["rates"][position].rebase()
@@ -121,8 +137,10 @@ class StepDecay(NNLabCallback):
         if not run["rates"]:
             return
         run["epoch"] = epoch
+        if run["optimizers"] != trainer.optimizers:
+            self._follow_replacements(trainer, epoch)
         for config in trainer.lr_scheduler_configs:  # SWA brings its own in mid-run
-            if config.scheduler not in run["hidden"]:
+            if config.scheduler not in run["hidden"] and config.scheduler.optimizer in trainer.optimizers:
                 run["hidden"].add(config.scheduler)
                 run["rates"][trainer.optimizers.index(config.scheduler.optimizer)].hide_from(
                     config.scheduler, self.cleanup
@@ -135,8 +153,10 @@ class StepDecay(NNLabCallback):
         if self.run["rates"] and self.run.get("noted") != trainer.current_epoch:
             self.run.update(noted=trainer.current_epoch, rate=self.state["rates"][0][0][1])
 
-    def _decayed(self, decays: list["StepDecay"], position: int, rate: float) -> float:
-        epoch = max(0, self.run["epoch"] - self.state["origins"][position])
+    def _decayed(self, decays: list["StepDecay"], optimizer: Optimizer, rate: float) -> float:
+        if optimizer not in self.run["optimizers"]:  # it has been replaced, and its scheduler still steps
+            return rate
+        epoch = max(0, self.run["epoch"] - self.state["origins"][self.run["optimizers"].index(optimizer)])
         for x in decays:
             rate = step_decay(
                 rate, epoch, x.every_n_epochs, x.gamma, milestones=x.milestones, min_lr=x.min_lr

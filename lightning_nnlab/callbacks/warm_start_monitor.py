@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from pytorch_lightning import LightningModule, Trainer
+from torch import nn
 
-from lightning_nnlab._trainer import batches, drawing, interludes, loop, ranks, rehearsal, sharding
+from lightning_nnlab._trainer import drawing, interludes, loop, neighbours, ranks, rehearsal, sharding
 from lightning_nnlab._trainer.arrival import Arrivals
 from lightning_nnlab._trainer.base import peers
 from lightning_nnlab._trainer.charts import Panel
@@ -19,13 +20,18 @@ from lightning_nnlab._trainer.rounds import Cohorts, Pair, common_size
 from lightning_nnlab.callbacks.retrain import Retrain
 from lightning_nnlab.callbacks.shrink_and_perturb import ShrinkAndPerturb
 from lightning_nnlab.functional import _weight_sample
+from lightning_nnlab.functional._batches import fields, map_tensors
 from lightning_nnlab.functional._checks import check_int, check_number
-from lightning_nnlab.functional._feeding import map_tensors
+from lightning_nnlab.functional._modules import named_layers
+from lightning_nnlab.functional._pretrained import pretrained_layers
+from lightning_nnlab.functional._ranks import everywhere
+from lightning_nnlab.functional.patches import Filtering
 
 _FIGURES = ("loss_old", "loss_new", "grad_norm_old", "grad_norm_new")
 _MAX_POINTS = 1000
 _STEPS_PER_BATCH = 200
 _DETAILED_WEIGHTS = 32
+_TESTED_LAYERS = 4
 _STREAM_BATCHES = 4  # the oldest of these stands for the old data: the latest has only just been trained on
 
 
@@ -73,6 +79,7 @@ class WarmStartMonitor(Monitor):
             "batches": 1,  # by which the period is multiplied, where a measurement takes many
             "opening": None,  # the round's first measurement
             "history": [],
+            "pretrained": None,  # whether the model is, as of the first step
         }
 
     @property
@@ -80,11 +87,9 @@ class WarmStartMonitor(Monitor):
         """The step at which each round after the first began (the last 1,000)."""
         return list(self.results()["arrivals"])
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_start(trainer, pl_module)
-        if self.active and (reason := rehearsal.obstacle(trainer)):
+    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if reason := rehearsal.obstacle(trainer):
             self.cannot_work(reason)
-        if not self.active:
             return
         cohorts = Cohorts(trainer, self.state["cohorts"])
         self.run.update(arrivals=Arrivals(self.warn), cohorts=cohorts, recent=[], before=None)
@@ -92,9 +97,11 @@ class WarmStartMonitor(Monitor):
             wait = self.every_n_train_steps * self.state["batches"]
             self.state["due"] = min(self.state["due"], loop.step(trainer) + wait)
         self.cleanup.enter_context(
-            interludes.between_batches(trainer, partial(self._between_batches, trainer))
+            interludes.between_batches(trainer, partial(self.guard, self._between_batches, trainer))
         )
-        self.cleanup.enter_context(interludes.before_step(trainer, partial(self._before_step, trainer)))
+        self.cleanup.enter_context(
+            interludes.before_step(trainer, partial(self.guard, self._before_step, trainer))
+        )
 
     def merge_ranks(self, trainer: Trainer) -> None:
         if "load" in self.run:
@@ -107,19 +114,18 @@ class WarmStartMonitor(Monitor):
             arrived, _ = run["arrivals"].check(trainer, state["data"])
             if arrived or run.get("load") is not loop.current_load(trainer):
                 run["load"] = loop.current_load(trainer)
-                with self.guarded():
-                    run["cohorts"].look(trainer, arrived)
+                run["cohorts"].look(trainer, arrived)
+            if state["pretrained"] is None:
+                state["pretrained"] = _is_pretrained(trainer, fresh=not (arrived or trainer.global_step))
             if arrived:
                 step = loop.step(trainer)
                 state.update(arrivals=[*state["arrivals"][-999:], step], due=step + 1, opening=None, start={})
                 run.update(before=next(iter(run["recent"]), None), recent=[])
-                with self.guarded():
-                    model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
-                    state["start"] = _weight_sample.sample(model, _weight_sample.quotas(model, visit), visit)
+                model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
+                state["start"] = _weight_sample.sample(model, _weight_sample.quotas(model, visit), visit)
         # Data that is streamed or replaced cannot be read again once it is old.
         if state["data"].get("version"):
-            with self.guarded():
-                run["recent"] = [*run["recent"][1 - _STREAM_BATCHES :], self._cut(batch, self.num_samples)]
+            run["recent"] = [*run["recent"][1 - _STREAM_BATCHES :], self._cut(batch, self.num_samples)]
 
     def _between_batches(self, trainer: Trainer, batch: Any) -> None:
         due = self.state["due"]
@@ -133,17 +139,13 @@ class WarmStartMonitor(Monitor):
             else:
                 self._log(trainer, {})
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.active and not self.state["arrivals"]:
-            self.cannot_work(
-                "no new data arrived. If it grows during a fit, pass Trainer(reload_dataloaders_every_n_epochs=1). "
-                "If it is replaced or streamed, set data_version on the datamodule or dataset"
-            )
-        elif self.active and not self.state["history"]:
-            self.cannot_work("the fit ended with the first step on the new data. Train for longer")
-        with self.guarded():
+    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.state["arrivals"]:
+            self.does_not_apply("no new data arrived")
+        elif not self.state["history"]:
+            self.does_not_apply("the fit ended with the first step on the new data")
+        else:
             self.log_chart(trainer, "rounds", self._panels)
-        super().on_train_end(trainer, pl_module)
 
     def _measure(self, trainer: Trainer, batch: Any) -> None:
         """Every rank makes the same number of passes, which sharding and SyncBatchNorm need."""
@@ -153,16 +155,17 @@ class WarmStartMonitor(Monitor):
             # A single pair is at most two batches, and in large batches less than one.
             self.state["batches"] = max(1, 2 * min(count for count, _ in counts) - 1)
         self.state["due"] = loop.step(trainer) + self.every_n_train_steps * self.state["batches"]
-        rows: list[tuple[float, ...]] = []
-        if (ranks_with_both := sum(x for _, x in counts)) and all(count for count, _ in counts):
-            weight = real * trainer.world_size / ranks_with_both
-            with self.guarded():
-                for number in range(min(count for count, _ in counts)):
-                    old, new = (
-                        rehearsal.loss_and_gradient(trainer, x, on_device, weight) for x in pairs[number]
-                    )
-                    rows += [(old[0], new[0], old[1], new[1])] * real
-        rows = [row for part in ranks.gather(trainer, rows) for row in part]
+        ranks_with_both, passes = sum(x for _, x in counts), min(count for count, _ in counts)
+
+        def compare() -> list[tuple[float, ...]]:
+            found: list[tuple[float, ...]] = []
+            for pair in pairs[:passes] if ranks_with_both else ():
+                weight = real * trainer.world_size / ranks_with_both
+                old, new = (rehearsal.loss_and_gradient(trainer, x, on_device, weight) for x in pair)
+                found += [(old[0], new[0], old[1], new[1])] * real
+            return found
+
+        rows = [row for part in everywhere(compare, trainer.world_size > 1) for row in part]
         figures = {
             key: fmean(x)
             for key, x in zip(
@@ -187,37 +190,31 @@ class WarmStartMonitor(Monitor):
     def _pairs(self, trainer: Trainer, batch: Any) -> tuple[list[Pair], bool, bool]:
         """Batches of old and of new samples, of equal size; whether they are on the device; whether they count."""
         cohorts: Cohorts = self.run["cohorts"]
-        groups: list[Any] = []
-        with self.guarded():
-            groups = cohorts.groups(trainer, self.num_samples, "warm start", len(self.state["arrivals"]))
+        groups = cohorts.groups(trainer, self.num_samples, "warm start", len(self.state["arrivals"]))
         size, real = common_size(trainer, groups)
-        with self.guarded():
-            if size and groups:
-                return cohorts.pairs(trainer, groups, size), False, real
-            if batch is not None and (before := self.run["before"]) is not None:
-                size = min(drawing.size_of(before), drawing.size_of(batch))
-                return [(self._cut(before, size), self._cut(batch, size))], True, size > 1
+        if size and groups:
+            return cohorts.pairs(trainer, groups, size), False, real
+        if batch is not None and (before := self.run["before"]) is not None:
+            size = min(drawing.size_of(before), drawing.size_of(batch))
+            return [(self._cut(before, size), self._cut(batch, size))], True, size > 1
         return [], False, False
 
     @staticmethod
     def _cut(batch: Any, size: int) -> Any:
         """A copy of the first `size` samples, if the batch is plainly one row for each. Otherwise of all."""
         full = drawing.size_of(batch)
-        plain = all(
-            isinstance(x, torch.Tensor) and x.ndim and len(x) == full for _, x in batches.fields(batch)
-        )
+        plain = all(isinstance(x, torch.Tensor) and x.ndim and len(x) == full for _, x in fields(batch))
         return map_tensors(batch, lambda x: (x[:size] if plain else x).detach().clone())
 
     def _log(self, trainer: Trainer, figures: dict[str, float]) -> None:
         start, layers = self.state["start"], {}
-        with self.guarded():
-            counts = {name: len(values) for name, values in start.items()}
-            now = _weight_sample.sample(trainer.lightning_module, counts, partial(sharding.editable, trainer))
-            if now:
-                pairs = torch.cat([start[name].cpu() for name in now]), torch.cat(list(now.values()))
-                figures = figures | {"weight_correlation": _weight_sample.correlation(*pairs)}
-                for name in list(now)[:: math.ceil(len(now) / _DETAILED_WEIGHTS)]:
-                    layers[f"weight_correlation/{name}"] = _weight_sample.correlation(start[name], now[name])
+        counts = {name: len(values) for name, values in start.items()}
+        now = _weight_sample.sample(trainer.lightning_module, counts, partial(sharding.editable, trainer))
+        if now:
+            pairs = torch.cat([start[name].cpu() for name in now]), torch.cat(list(now.values()))
+            figures = figures | {"weight_correlation": _weight_sample.correlation(*pairs)}
+            for name in list(now)[:: math.ceil(len(now) / _DETAILED_WEIGHTS)]:
+                layers[f"weight_correlation/{name}"] = _weight_sample.correlation(start[name], now[name])
         self.log_scalars(trainer, figures, layers)
         history = [*self.state["history"], {"step": loop.step(trainer), **figures}]
         self.state["history"] = history[-1::-2][::-1] if len(history) > _MAX_POINTS else history
@@ -230,7 +227,12 @@ class WarmStartMonitor(Monitor):
         )
         if "grad_ratio" in figures:
             self.report("non_finite", broken if any(math.isnan(figures[key]) for key in _FIGURES) else None)
-        if not (opening.get("grad_ratio", 0) > self.threshold and opening["loss_new"] > opening["loss_old"]):
+        is_fitted = (
+            opening.get("grad_ratio", 0) > self.threshold and opening["loss_new"] > opening["loss_old"]
+        )
+        # A fine-tuned model has always fitted its old samples, and neither shrinking nor starting again helps it.
+        # Retrain has shrunk the weights by as much as these losses call for.
+        if not is_fitted or self.state["pretrained"] or peers(trainer, Retrain):
             self.report("warm_start", None)
             return
         evidence = (
@@ -242,11 +244,9 @@ class WarmStartMonitor(Monitor):
                 f", and the weights still correlate {figures['weight_correlation']:.2f} with its start"
             )
         evidence += ". Such a warm start tends to generalise worse than a fresh one"
-        remedy = "add ShrinkAndPerturb(), or Retrain() to train for fewer epochs too"
+        remedy = "add ShrinkAndPerturb()"
         if peers(trainer, ShrinkAndPerturb):
             remedy = "let ShrinkAndPerturb act on new data, with a lower shrink"
-        elif peers(trainer, Retrain):
-            remedy = "Retrain answers that by shrinking the weights: see retrain/shrink"
         self.report("warm_start", Finding("warm_start", subject, evidence, remedy))
 
     def _panels(self) -> list[Panel]:
@@ -263,3 +263,18 @@ class WarmStartMonitor(Monitor):
             panel("Weight correlation with the start of the round", {"": "weight_correlation"}, False),
         ]
         return panels if self.state["history"] else []
+
+
+def _is_pretrained(trainer: Trainer, *, fresh: bool) -> bool:
+    """Going by a few layers from the first to the last, since testing one takes about 10 ms."""
+    model = trainer.lightning_module
+    layers = [
+        (name, x) for name, x in named_layers(model).items() if isinstance(x, (Filtering, nn.Embedding))
+    ]
+    aligned = {name for x in neighbours.callbacks(trainer, "AlignedInit") for name in x.layers if fresh}
+    tested: dict[str, nn.Module] = {
+        name: x for name, x in layers[:: max(1, len(layers) // _TESTED_LAYERS)] if name not in aligned
+    }
+    return ranks.any_rank(
+        trainer, bool(pretrained_layers(model, tested, partial(sharding.editable, trainer), fresh=fresh))
+    )

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Subset
 
 from lightning_nnlab._trainer.namespaces import LightningDataModule
 from lightning_nnlab.data.images import Images, collate
-from lightning_nnlab.functional._checks import check_int, check_number
+from lightning_nnlab.functional._checks import check_bool, check_int, check_number
 
 
 def lot(purpose: str, name: object) -> float:
@@ -65,7 +65,7 @@ class ImageData(LightningDataModule):
         self.epochs_per_round = check_int("epochs_per_round", epochs_per_round, 1)
         self.train_size = None if train_size is None else check_int("train_size", train_size, 1)
         self.val_fraction = check_number("val_fraction", val_fraction, 0, 1)
-        self.flip = flip
+        self.flip = check_bool("flip", flip)
         self.shift = check_int("shift", shift)
         self.num_workers = check_int("num_workers", num_workers)
         self.seed = check_int("seed", seed)

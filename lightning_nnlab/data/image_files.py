@@ -18,6 +18,7 @@ EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga", ".heic", ".heif", ".jxl"),
 )
+_OVERSHOOT = 4  # floats up to this were meant to end at 1, and would be black on a scale of 255
 
 
 def _is_hidden(name: str) -> bool:
@@ -63,13 +64,18 @@ def read_image(path: str, size: int, channels: int) -> np.ndarray:
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Rescale 16-bit and floating-point grey, which Pillow's own conversion clips to white or black."""
+    """Rescale 16-bit, 32-bit and floating-point grey, which Pillow's own conversion clips to white or black.
+
+    Such a file does not say which value is white, so it is 1 or 255 for floats, and 255 or 65,535 for integers:
+    the first that holds them all.
+    """
     if not image.mode.startswith(("I", "F")):
         return image
-    white = 1 if image.mode == "F" else 65535
     values = np.asarray(image, dtype=np.float32)
-    if not (values.min() >= 0 and values.max() <= white):
-        raise ValueError(f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}")
+    low, high, is_float = values.min(), values.max(), image.mode == "F"
+    white = 1 if is_float and high <= _OVERSHOOT else 255 if is_float or high <= 255 else 65535
+    if not (low >= 0 and high <= white):
+        raise ValueError(f"its values run from {low:g} to {high:g}, outside 0 to {white}")
     return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
 
 

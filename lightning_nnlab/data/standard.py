@@ -8,7 +8,7 @@ import torch
 
 from lightning_nnlab.data.image_data import ImageData, Part, lot
 from lightning_nnlab.data.images import TensorImages
-from lightning_nnlab.functional._checks import check_choice
+from lightning_nnlab.functional._checks import check_bool, check_choice
 
 
 class DigitsData(ImageData):
@@ -64,7 +64,7 @@ class TorchvisionData(ImageData):
         super().__init__(**kwargs)
         self.name = check_choice("name", name, _TORCHVISION)
         self.root = Path(root).expanduser()
-        self.download = download
+        self.download = check_bool("download", download)
         self._class_name, count, self.image_shape = _TORCHVISION[name]
         self.classes = [str(label) for label in range(count)]
         self._loaded: dict[bool, TensorImages] = {}

@@ -15,6 +15,7 @@ from jsonargparse import Namespace
 from pytorch_lightning.cli import ArgsType, LightningCLI
 
 import lightning_nnlab
+from lightning_nnlab.functional._files import load_weights
 
 _FROM_DATA = ("num_classes", "image_shape")
 _NOISE = (
@@ -79,6 +80,14 @@ class NnlabCLI(LightningCLI):
     def run_config(self) -> Namespace:
         """The config of this run, without the level that names the subcommand."""
         return self.config[self.subcommand] if self.subcommand else self.config
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning reads the checkpoint here first, and its error would not name the file."""
+        try:
+            super()._parse_ckpt_path()
+        except Exception:
+            load_weights(self.run_config.ckpt_path)
+            raise
 
     def before_instantiate_classes(self) -> None:
         for file in map(os.fspath, filter(None, self.run_config.get("config") or [])):

@@ -235,6 +235,7 @@ def _opened_study(folder: Path, settings: Search, base: dict[str, Any]) -> Itera
     except Timeout:
         raise ValueError(f"another search is running in {folder}. Choose another search.name") from None
     with held:
+        _check_journal(journal)
         place: dict[str, Any] = {
             "storage": JournalStorage(JournalFileBackend(str(journal))),
             "study_name": "search",
@@ -252,6 +253,22 @@ def _opened_study(folder: Path, settings: Search, base: dict[str, Any]) -> Itera
             study = optuna.create_study(direction=direction, **place)
             study.set_user_attr("identity", identity)
         yield study
+
+
+def _check_journal(journal: Path) -> None:
+    """Optuna would append to a line that is cut off, and then be unable to read either."""
+    for number, line in enumerate(
+        journal.read_bytes().splitlines(keepends=True) if journal.exists() else (), 1
+    ):
+        try:
+            is_whole = isinstance(json.loads(line), dict) and line.endswith(b"\n")
+        except ValueError:
+            is_whole = False
+        if not is_whole:
+            raise ValueError(
+                f"{journal} is cut off or damaged at line {number}. Delete that line and any after it to resume "
+                "from the trials before, or choose another search.name"
+            )
 
 
 def _describe(point: dict[str, Any]) -> str:

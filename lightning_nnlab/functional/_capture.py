@@ -8,8 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+Guard = Callable[..., Any]
+"""`guard(work, *args)` calls `work(*args)`. A monitor's catches any error, and then returns `None`."""
+
 _eager_users = 0
 _eager_stance = ExitStack()
+
+
+def unguarded(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return work(*args, **kwargs)
 
 
 @contextmanager
@@ -45,48 +52,45 @@ def unobserved() -> Iterator[None]:
             yield
 
 
+@contextmanager
+def without_cudnn_dropout(model: nn.Module) -> Iterator[None]:
+    """cuDNN keeps the random state of an RNN's dropout to itself, so extra passes use torch's own kernels."""
+    enabled = torch.backends.cudnn.enabled
+    if not enabled or not any(isinstance(x, nn.RNNBase) and x.dropout for x in model.modules()):
+        yield
+        return
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = True
+
+
 def in_backward() -> bool:
     """Whether this forward call is activation checkpointing's second pass."""
     return torch._C._current_graph_task_id() != -1
 
 
 class Capture(ExitStack):
-    """Temporary hooks, removed on `close()`. The model runs uncompiled until then.
+    """Temporary hooks, removed on `close()`. The model runs uncompiled until then. Each runs through `guard`."""
 
-    An observer's exception goes to `on_error` where that is given, and otherwise up through the model.
-    """
-
-    def __init__(self, on_error: Callable[[Exception], None] | None = None) -> None:
+    def __init__(self, guard: Guard = unguarded) -> None:
         super().__init__()
-        self._on_error = on_error
+        self._guard = guard
         self.enter_context(eager())
 
     def inputs(self, layer: nn.Module, observer: Callable[[Tensor], None]) -> None:
         """Show `observer` the layer's first tensor argument, before each call. It must copy what it keeps."""
 
+        # A closure, so that a copy of the model made during the step does not copy the monitor.
         def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            self.observe(
-                observer, next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-            )
+            self._guard(_observe, observer, args, kwargs)
 
         self.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
 
-    def outputs(self, layer: nn.Module, observer: Callable[[Tensor], None]) -> None:
-        """Show `observer` the layer's output (of a tuple, the first item), after each call."""
 
-        def hook(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-            self.observe(observer, output[0] if isinstance(output, (tuple, list)) and output else output)
-
-        self.enter_context(layer.register_forward_hook(hook))
-
-    def observe(self, observer: Callable[[Tensor], None], value: object) -> None:
-        """Call `observer` on a tensor of the forward pass, safely."""
-        if not isinstance(value, Tensor) or in_backward():
-            return
-        try:
-            with unobserved():
-                observer(value.detach())
-        except Exception as error:
-            if self._on_error is None:
-                raise
-            self._on_error(error)
+def _observe(observer: Callable[[Tensor], None], args: Any, kwargs: dict[str, Any]) -> None:
+    value = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+    if value is not None and not in_backward():
+        with unobserved():
+            observer(value.detach())

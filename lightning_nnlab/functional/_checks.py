@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection
 from numbers import Integral, Real
 
+import numpy as np
+
 
 def check_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
     """Return `value` as a finite float in [low, high]."""
@@ -23,6 +25,13 @@ def check_int(name: str, value: object, low: int = 0) -> int:
     if int(value) < low:
         raise ValueError(f"{name} must be at least {low}, got {value!r}")
     return int(value)
+
+
+def check_bool(name: str, value: object) -> bool:
+    """Return `value` as a bool. Any text, "false" too, would otherwise count as true."""
+    if not isinstance(value, (Integral, np.bool_)) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> str:

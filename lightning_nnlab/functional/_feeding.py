@@ -1,57 +1,20 @@
 """Giving a model batches of any usual form."""
 
-import copy
-import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_nnlab.functional._batches import cloned, map_tensors, size_in_bytes
 from lightning_nnlab.functional._modules import named_layers
 
 Forward = Callable[[Any], object]
 """Runs the model on one batch."""
 
 _MAX_HELD_BYTES = 2**33
-
-
-def map_tensors(batch: Any, function: Callable[[Tensor], Any]) -> Any:
-    """A batch of the same types, with `function` applied to each tensor. The original is kept."""
-    if isinstance(batch, Tensor):
-        return function(batch)
-    if isinstance(batch, (tuple, list)):
-        items = [map_tensors(item, function) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if isinstance(batch, MutableMapping):
-        result = copy.copy(batch)
-        for key, value in batch.items():
-            result[key] = map_tensors(value, function)
-        return result
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        record = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(record, field.name, map_tensors(getattr(batch, field.name), function))
-        return record
-    return batch.clone() if hasattr(batch, "clone") else batch  # a graph, say
-
-
-def tensors_in(batch: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(batch, note)
-    return found
-
-
-def cloned(batch: Any) -> Any:
-    """A copy that a model may edit in place."""
-    return map_tensors(batch, lambda tensor: tensor.detach().clone())
 
 
 def check_batches(batches: object) -> None:
@@ -69,7 +32,7 @@ def held(batches: Iterable[Any]) -> list[Any]:
     for batch in batches:
         if batch is not None:
             kept.append(cloned(batch))
-            size += sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
+            size += size_in_bytes(batch)
         if size > _MAX_HELD_BYTES:
             raise ValueError(
                 f"batches must fit in {_MAX_HELD_BYTES >> 30} GiB, and the first {len(kept)} do not. "

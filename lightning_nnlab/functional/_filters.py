@@ -42,7 +42,7 @@ def looks_trained(weight: Tensor) -> bool:
     For independent rows of length d, d·cos² of each pair is about χ² with one degree of freedom.
     """
     rows = weight.flatten(1)
-    rows = (rows if len(rows) <= rows.shape[1] else rows.T)[:_TESTED_ROWS, :_TESTED_COLUMNS].double().cpu()
+    rows = (rows if len(rows) <= rows.shape[1] else rows.T)[:_TESTED_ROWS, :_TESTED_COLUMNS].cpu().double()
     rows = torch.nn.functional.normalize(rows[rows.any(1)], dim=1)
     if not (pairs := math.comb(len(rows), 2)):
         return False

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
-from lightning_nnlab.functional._capture import in_backward
+from lightning_nnlab.functional._capture import Guard, in_backward
 
 Finish = Callable[[Tensor], None]
 """Takes the output of a function or layer whose input has been seen."""
@@ -30,15 +30,18 @@ def plain_tensors(values: Any) -> list[Tensor]:
 class LayerFollower(TorchFunctionMode):
     """Inside `running()`, `_stack` has the name of each layer that has been entered, the innermost last."""
 
-    def __init__(self, layers: Mapping[str, nn.Module], selected: Collection[str], keep_fused: bool) -> None:
+    def __init__(
+        self, layers: Mapping[str, nn.Module], selected: Collection[str], guard: Guard, keep_fused: bool
+    ) -> None:
         super().__init__()
-        self._names = {
-            layer: name
+        followed = {
+            name: layer
             for name, layer in layers.items()
             if "parametrizations" not in name.split(".") and not isinstance(layer, torch.jit.ScriptModule)
         }
-        self._selected, self._keep_fused = selected, keep_fused
-        self._hooks: dict[nn.Module, list[Any]] = {}
+        self._layers, self._names = list(followed.values()), {id(x): name for name, x in followed.items()}
+        self._selected, self._guard, self._keep_fused = selected, guard, keep_fused
+        self._hooks: dict[int, list[Any]] = {}
         self._stack: list[tuple[str, Finish | None]] = [("", None)]
         self._fused: nn.Module | None = None
         self._unseen: dict[str, None] = {}
@@ -46,12 +49,12 @@ class LayerFollower(TorchFunctionMode):
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            self._hook(self._names)
+            self._hook(self._layers)
             _push_mode(self)
             yield
         finally:
             self._withdraw()
-            self._unhook(self._names)
+            self._unhook(self._layers)
 
     def _entered(self, layer: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
         """What to do with the layer's output, if anything."""
@@ -61,10 +64,10 @@ class LayerFollower(TorchFunctionMode):
         raise NotImplementedError
 
     def _enter(self, layer: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if in_backward():
+        if in_backward() or id(layer) not in self._names:  # a copy made during the step has the hooks too
             return
         self._resume()
-        name = self._names[layer]
+        name = self._names[id(layer)]
         if self._keep_fused and _may_fuse(layer):
             if name in self._selected:
                 self._unseen[name] = None
@@ -79,7 +82,7 @@ class LayerFollower(TorchFunctionMode):
         if in_backward():
             return
         self._resume()
-        if len(self._stack) > 1 and self._stack[-1][0] == self._names[layer]:
+        if len(self._stack) > 1 and self._stack[-1][0] == self._names.get(id(layer)):
             if (finish := self._stack[-1][1]) is not None and isinstance(output, Tensor):
                 self._left(finish, output)
             self._stack.pop()
@@ -87,7 +90,7 @@ class LayerFollower(TorchFunctionMode):
     def _resume(self) -> None:
         """A fused layer has no hook to say that it has returned, so the next hook of any other does."""
         if self._fused is not None:
-            self._hook([layer for layer in self._fused.modules() if layer in self._names])
+            self._hook([layer for layer in self._fused.modules() if id(layer) in self._names])
             self._fused = None
             _push_mode(self)
 
@@ -101,15 +104,21 @@ class LayerFollower(TorchFunctionMode):
                 _push_mode(mode)
 
     def _hook(self, layers: Any) -> None:
+        def enter(*args: Any) -> None:
+            self._guard(self._enter, *args)
+
+        def leave(*args: Any) -> None:
+            self._guard(self._leave, *args)
+
         for layer in layers:
-            self._hooks[layer] = [
-                layer.register_forward_pre_hook(self._enter, with_kwargs=True),
-                layer.register_forward_hook(self._leave, always_call=True),
+            self._hooks[id(layer)] = [
+                layer.register_forward_pre_hook(enter, with_kwargs=True),
+                layer.register_forward_hook(leave, always_call=True),
             ]
 
     def _unhook(self, layers: Any) -> None:
         for layer in layers:
-            for handle in self._hooks.pop(layer, ()):
+            for handle in self._hooks.pop(id(layer), ()):
                 handle.remove()
 
 

@@ -24,13 +24,13 @@ class FreshValues:
     def __init__(self, model: nn.Module, init: Callable[..., Any] | None, seed: int) -> None:
         self._seed = seed
         self._scratch = torch.empty(0, dtype=torch.float32, device="cpu")
-        self._inits: dict[nn.Module, Callable[..., Any]] = {}
+        self._inits: dict[int, Callable[..., Any]] = {}
         self._built: dict[str, nn.Module] | None = None
         if init is None:
             # A Hugging Face model initialises its layers from the top, at scales far from torch's.
             for owner in named_layers(model).values():
                 if hasattr(type(owner), "_init_weights") and hasattr(owner, "config"):
-                    self._inits.update(dict.fromkeys(owner.modules(), owner._init_weights))  # type: ignore[arg-type]
+                    self._inits.update(dict.fromkeys(map(id, owner.modules()), owner._init_weights))  # type: ignore[arg-type]
         elif _takes_no_argument(init):
             with borrowed_rng(seed):
                 built = init()
@@ -38,12 +38,12 @@ class FreshValues:
                 raise TypeError(f"a noise function without arguments must return a model, got {built!r}")
             self._built = named_layers(built)
         else:
-            self._inits = dict.fromkeys(model.modules(), init)
+            self._inits = dict.fromkeys(map(id, model.modules()), init)
 
     def can_fail(self, layer: nn.Module) -> bool:
         """Whether drawing for this layer runs code other than torch's."""
         foreign = not type(layer).__module__.startswith("torch.nn.")
-        return foreign or layer in self._inits or self._built is not None
+        return foreign or id(layer) in self._inits or self._built is not None
 
     def draw(self, name: str, layer: nn.Module) -> dict[str, Tensor]:
         """The layer's own parameters, freshly drawn and valid until the next draw. Uninitialised ones are left out."""
@@ -60,8 +60,8 @@ class FreshValues:
                     blank, "_reset_parameters", None
                 ):
                     reset()
-                if layer in self._inits:
-                    self._inits[layer](blank)
+                if id(layer) in self._inits:
+                    self._inits[id(layer)](blank)
         except Exception as error:
             raise RuntimeError(
                 f"could not draw a fresh initialisation for {name or 'the model'} ({error!r}). "

@@ -3,24 +3,51 @@
 import sys
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from pathlib import PurePath
 from typing import Any
 
 from torch import Tensor, nn
+
+from lightning_nnlab.functional._ranks import check_in
 
 Selector = str | type[nn.Module] | Sequence[str | type[nn.Module]] | None
 """Name patterns (`"encoder.*"`), module types, or type names (`"Conv2d"`). `None` is the whole model."""
 
 # The attributes under which torch.compile, FSDP and activation checkpointing keep the real module.
 _WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+_LIBRARY_FOLDERS = frozenset({"site-packages", "dist-packages", "hub", "huggingface"})
 
 
 def named_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Every module once, under the name that it has without wrappers. The wrappers are left out."""
+    """Every module once, under the name that it has without wrappers. The wrappers are left out.
+
+    Keep modules in sets and dicts by their `id`: a torchmetrics metric changes its hash, and equals everything.
+    """
     return {
         ".".join(part for part in name.split(".") if part not in _WRAPPED): module
         for name, module in model.named_modules()
-        if _WRAPPED.isdisjoint(module._modules)
+        if not is_wrapper(module)
     }
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return not _WRAPPED.isdisjoint(module._modules)
+
+
+def network_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """`named_layers` without torchmetrics' modules and what they hold, which are no part of the network."""
+    layers = named_layers(model)
+    metrics = [
+        x for x in layers.values() if any(k.__module__.startswith("torchmetrics.") for k in type(x).__mro__)
+    ]
+    inside = {id(part) for metric in metrics for part in metric.modules()}
+    return {name: layer for name, layer in layers.items() if id(layer) not in inside}
+
+
+def is_installed(code: Any) -> bool:
+    """Whether this class or function comes from a package that was installed or downloaded."""
+    file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
+    return not _LIBRARY_FOLDERS.isdisjoint(PurePath(file).parts)
 
 
 def fsdp1_units(model: nn.Module) -> list[Any]:
@@ -58,11 +85,11 @@ def select(model: nn.Module, modules: Selector) -> dict[str, nn.Module]:
     >>> list(select(nn.Sequential(nn.Sequential(nn.Linear(2, 2)), nn.ReLU(), nn.Tanh()), ["0", nn.Tanh]))
     ['0', '0.0', '2']
     """
-    layers = named_layers(model)
+    layers = network_layers(model)
     items = check_selector(modules)
     if items is None:
         return layers
-    chosen: set[nn.Module] = set()
+    chosen: set[int] = set()
     for item in items:
         matches = _matches(layers, item)
         if not matches:
@@ -70,9 +97,9 @@ def select(model: nn.Module, modules: Selector) -> dict[str, nn.Module]:
                 f"modules={item!r} matches no layer. The layers are {listing(list(layers)[1:], 12)}"
             )
         for match in matches:
-            if match not in chosen:
-                chosen.update(match.modules())
-    return {name: layer for name, layer in layers.items() if layer in chosen}
+            if id(match) not in chosen:
+                chosen.update(map(id, match.modules()))
+    return {name: layer for name, layer in layers.items() if id(layer) in chosen}
 
 
 def _matches(layers: dict[str, nn.Module], item: str | type[nn.Module]) -> list[nn.Module]:
@@ -100,7 +127,10 @@ def listing(names: Sequence[object], limit: int = 4) -> str:
 def whole(tensor: Any) -> Tensor:
     """The tensor, detached. A sharded one is gathered, which every rank must do together."""
     tensor = tensor.detach()
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    if not hasattr(tensor, "full_tensor"):
+        return tensor
+    check_in()
+    return tensor.full_tensor()
 
 
 def laid_out_like(parameter: Any, value: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_nnlab.functional._devices import in_float64
+
 _CANCELLING = 30  # mean² ÷ variance, beyond which float32 sums lose digits that matter
 
 
@@ -26,9 +28,8 @@ def moments(x: Tensor) -> Moments:
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     rough = x.mean(axes, keepdim=True)
     x = x - rough
-    rest = x.mean(axes).double()
-    variance = x.square_().mean(axes).double() - rest.square()
-    return Moments(count, rough.flatten() + rest, variance.clamp_(min=0))
+    rough, rest, power = in_float64(torch.stack([rough.flatten(), x.mean(axes), x.square_().mean(axes)]))
+    return Moments(count, rough + rest, (power - rest.square()).clamp_(min=0))
 
 
 def quick_moments(x: Tensor) -> Moments:
@@ -53,7 +54,7 @@ def quick_moments(x: Tensor) -> Moments:
 def pooled(parts: Iterable[Moments]) -> Moments:
     """The variance within the parts plus that between them, in float64."""
     counts, means, variances = zip(*parts, strict=True)
-    mean, variance = torch.stack(means).double(), torch.stack(variances).double()
+    mean, variance = in_float64(torch.stack(means)), in_float64(torch.stack(variances))
     shares = mean.new_tensor(counts)[:, None] / sum(counts)
     centre = (shares * mean).sum(0)
     return Moments(sum(counts), centre, (shares * (variance + (mean - centre).square())).sum(0))

@@ -7,17 +7,20 @@ been through is not run again: its output is replayed. So a sweep costs little m
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, wraps
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_nnlab.functional._batches import cloned, size_in_bytes, tensors_in
 from lightning_nnlab.functional._capture import in_backward, unobserved
-from lightning_nnlab.functional._feeding import Forward, cloned, held, tensors_in
+from lightning_nnlab.functional._devices import spare_memory, values_at
+from lightning_nnlab.functional._feeding import Forward, held
 from lightning_nnlab.functional._modules import is_sharded, named_layers
 from lightning_nnlab.functional._random import borrowed_rng
+from lightning_nnlab.functional._ranks import RankLeft, RanksApart, everywhere, world_size
 
 T = TypeVar("T")
 Observer = Callable[[str, Tensor], None]
@@ -34,24 +37,65 @@ class _Unfaithful(Exception):
     """Replaying outputs does not give what the model computes."""
 
 
-def everywhere(action: Callable[[], T], sync: bool) -> list[T]:
-    """The result of `action` on each rank. If it fails on one, it fails on all, and none is left waiting."""
-    if not (sync and dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-        return [action()]
-    result = failure = None
+class _OnCollective(TorchDispatchMode):
+    """Calls `action` before each operator that communicates with other ranks."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        super().__init__()
+        self._action = action
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in getattr(func, "namespace", ""):
+            self._action()
+        return func(*args, **(kwargs or {}))
+
+
+def _until_collective(forward: Forward, batch: Any) -> bool:
+    """Run a pass as far as its first collective, and say whether it has one."""
+    reached = []
+
+    def stop() -> None:
+        reached.append(True)
+        raise Stop
+
     try:
-        result = action()
-    except Exception as error:
-        failure = error
-    outcomes: list[Any] = [None] * dist.get_world_size()
-    with torch.inference_mode(False):
-        dist.all_gather_object(outcomes, (result, None if failure is None else repr(failure)))
-    if failure is not None:
-        raise failure
-    for rank, (_, message) in enumerate(outcomes):
-        if message is not None:
-            raise RuntimeError(f"rank {rank} failed with {message}")
-    return [result for result, _ in outcomes]
+        with _OnCollective(stop):
+            forward(batch)
+    except Stop:
+        if not reached:
+            raise
+    return bool(reached)
+
+
+def pacing(
+    model: nn.Module, layers: Iterable[nn.Module], first: list[Any], forward: Forward, sync: bool
+) -> tuple[Forward, bool]:
+    """The `forward` to use, and whether the ranks must go in lockstep: the same number of passes, each to its end.
+
+    That is so if the pass communicates. Where it does so only after all of `layers`, as a loss does, it is cut
+    short there instead. `first` holds this rank's first batch, if it has one.
+    """
+    if is_sharded(model):
+        return forward, True
+    if not sync or world_size() == 1:
+        return forward, False
+    if not any(everywhere(lambda: any(_until_collective(forward, cloned(x)) for x in first))):
+        return forward, False
+    padding(first, sync)
+    events: list[str] = []
+
+    def needs_the_rest() -> bool:
+        with ExitStack() as stack, _OnCollective(lambda: events.append("collective")):
+            for layer in layers:
+                stack.enter_context(layer.register_forward_pre_hook(lambda *_: events.append("layer")))
+            forward(cloned(first[0]))
+        return "layer" in events[events.index("collective") :]
+
+    return (
+        (forward, True) if any(everywhere(needs_the_rest)) else (partial(_until_collective, forward), False)
+    )
 
 
 def hold(batches: Iterable[Any], sync: bool) -> list[Any]:
@@ -65,7 +109,9 @@ def padding(batches: list[Any], sync: bool) -> int:
     """How many passes this rank must add, to make as many as the busiest."""
     counts = everywhere(partial(len, batches), sync)
     if max(counts) and not min(counts):
-        raise ValueError(f"a sharded model needs a batch on every rank, but they have {counts}")
+        raise ValueError(
+            f"a model that is sharded or communicates needs a batch on every rank, but they have {counts}"
+        )
     return max(counts) - len(batches)
 
 
@@ -81,7 +127,8 @@ class _Entry(NamedTuple):
 class Passes:
     """Sweeps of `batches` through `layers`. With `sync`, all ranks make the same calls, whatever their batches.
 
-    `memory` is how many bytes of outputs may be kept. A batch that finds no room is computed again instead.
+    `memory` is how many bytes of outputs may be kept, if the device can spare them. A batch that finds no room is
+    computed again instead.
     """
 
     def __init__(
@@ -93,11 +140,14 @@ class Passes:
         memory: int,
         sync: bool,
     ) -> None:
-        self._model, self._batches, self._forward, self._sync = model, batches, forward, sync
-        self._names = {layer: name for name, layer in layers.items()}
-        self._sharded = is_sharded(model)
-        self._padding = padding(batches, sync) if self._sharded else 0
-        self._memory = 0 if self._sharded else memory
+        self._model, self._batches, self._sync = model, batches, sync
+        self._layers = list(layers.values())
+        self._names = {id(layer): name for name, layer in layers.items()}
+        self._forward, self._lockstep = pacing(model, self._layers, batches[:1], forward, sync)
+        self._padding = padding(batches, sync) if self._lockstep else 0
+        device = next(chain(model.parameters(), model.buffers())).device
+        # The least of any rank, since they must all take the same way through `solve`.
+        self._memory = 0 if self._lockstep else min(everywhere(partial(spare_memory, device, memory), sync))
         self._probes: dict[int, Tensor] = {}
         self._latest: dict[tuple[int, int], tuple[int, int]] = {}
 
@@ -127,7 +177,7 @@ class Passes:
             for number, tape in list(tapes.items()):
                 if self._run(number, tape, see):
                     reached = True
-                elif not self._sharded:
+                elif not self._lockstep:
                     self._free += sum(entry.size for entry in tapes.pop(number).values())
             for _ in range(self._padding):
                 self._run(0, {}, lambda *_: None)
@@ -137,6 +187,8 @@ class Passes:
             while True:
                 try:
                     reached, parts = zip(*everywhere(advance, self._sync), strict=True)
+                except (RankLeft, RanksApart):
+                    raise
                 except Exception as error:
                     if self._memory:
                         raise _Unfaithful from error
@@ -166,7 +218,7 @@ class Passes:
     @contextmanager
     def _standing_in(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for layer in named_layers(self._model).values() if self._memory else self._names:
+            for layer in named_layers(self._model).values() if self._memory else self._layers:
                 if isinstance(layer, torch.jit.ScriptModule):
                     continue
                 own = vars(layer)
@@ -187,7 +239,7 @@ class Passes:
             with unobserved():
                 return cloned(entry.output)
         self._modules += 1
-        if layer in self._names:
+        if id(layer) in self._names:
             self._arrive(layer, next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)))
         self._frames.append([type(layer).forward is nn.Sequential.forward, None])
         if getattr(forward, "__func__", None) is nn.Sequential.forward and len(args) == 1:
@@ -220,18 +272,18 @@ class Passes:
             return
         with unobserved():
             if self._number == 0 and self._memory:
-                spots = torch.arange(0, x.numel(), x.numel() // _PROBED_VALUES | 1, device=x.device)
-                self._probes[call] = x.take(spots)
+                spots = torch.arange(0, x.numel(), x.numel() // _PROBED_VALUES | 1, device="cpu")
+                self._probes[call] = values_at(x, spots)
             if x.numel():
-                self._see(self._names[layer], x.detach())
-        if call == self._target and not self._sharded:
+                self._see(self._names[id(layer)], x.detach())
+        if call == self._target and not self._lockstep:
             raise Stop
 
     def _record(self, position: int, output: Any, spent: int | None) -> None:
         """Keep `output` in place of all from inside its module. In a Sequential the one before is `spent` too."""
         tensors, tape = tensors_in(output), self._tape
         inside = list(takewhile(lambda at: at > position, reversed(tape)))  # the tape is in order
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        size = size_in_bytes(tensors)
         freed = sum(tape[at].size for at in (*inside, spent) if at in tape)
         if not tensors or size > self._free + freed:
             return
@@ -248,5 +300,5 @@ def _close(actual: Tensor, expected: Tensor) -> bool:
     if actual.shape != expected.shape or not actual.numel():
         return actual.shape == expected.shape
     tolerance = max(1e-4, 4 * torch.finfo(expected.dtype).eps)
-    actual, expected = actual.double(), expected.double()
+    actual, expected = actual.cpu().double(), expected.cpu().double()
     return bool((actual - expected).abs().max() <= tolerance * expected.abs().max())

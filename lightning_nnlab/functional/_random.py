@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -25,21 +25,37 @@ def borrowed_rng(*key: object) -> Iterator[None]:
 
     With no key they go on from where they are.
     """
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices):
-            if key:
-                seed = derive_seed(*key)
-                random.seed(seed)
-                np.random.seed(seed % 2**32)
-                torch.default_generator.manual_seed(seed)
-                if devices:
-                    torch.cuda.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    seed = derive_seed(*key) if key else None
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
+        _borrow_device_generator(stack, seed)
+        if seed is not None:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _borrow_device_generator(stack: ExitStack, seed: int | None) -> None:
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or torch.utils.data.get_worker_info() is not None:
+        return
+    backend = torch.get_device_module(accelerator)
+    if not getattr(backend, "is_initialized", backend.is_available)():
+        return
+    if accelerator.type == "cuda":
+        # Seeding CUDA's generator, or setting its state, makes cuDNN draw a new dropout state for the next RNN.
+        # Pointing it at another state object does not.
+        generator = backend.default_generators[backend.current_device()]
+        lent = generator.clone_state()
+        stack.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+        generator.graphsafe_set_state(lent if seed is None else lent.manual_seed(seed))
+    else:
+        stack.callback(backend.set_rng_state, backend.get_rng_state())
+        if seed is not None:
+            backend.manual_seed(seed)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nnlab.functional import _signal_ops as ops
-from lightning_nnlab.functional._capture import in_backward, unobserved
+from lightning_nnlab.functional._capture import Guard, in_backward, unguarded, unobserved
 from lightning_nnlab.functional._elementwise import in_transform
 from lightning_nnlab.functional._following import Finish, LayerFollower, plain_tensors
 from lightning_nnlab.functional._lineage import Lineage, Node, Source, carriers
@@ -26,6 +26,7 @@ from lightning_nnlab.functional._signal_readings import (
 )
 
 _MOST_HELD = 1 << 22  # values in subsamples that wait to be reduced
+_LEAVES_TORCH = frozenset({"item", "tolist", "numpy"})
 
 
 @cache
@@ -35,13 +36,18 @@ def _op(name: str) -> str:
     return name[1:] if name in ("iadd", "radd", "imul", "rmul", "rmatmul") else name
 
 
+def _untraced(work: Callable[..., Any], *args: Any) -> Any:
+    with torch._C.DisableTorchFunction():  # or a second trace would follow this one's arithmetic
+        return work(*args)
+
+
 class SignalTrace(LayerFollower):
     """Takes readings at each weight layer, activation and residual sum that runs inside `running()`.
 
     Args:
         layers: All of the model's layers, by the names that the readings are to have.
         selected: The names of the layers to read in.
-        on_error: Gets the first exception of the trace itself, which then stops. Without it, that is raised.
+        guard: Runs the trace's own code, and never the model's.
         keep_fused: Stay out of torch's transformer layers wherever they would take their inference kernel.
             Being watched turns it off, and so changes their results.
     """
@@ -50,15 +56,15 @@ class SignalTrace(LayerFollower):
         self,
         layers: Mapping[str, nn.Module],
         selected: Collection[str],
-        on_error: Callable[[Exception], None] | None = None,
+        guard: Guard = unguarded,
         keep_fused: bool = False,
     ) -> None:
-        super().__init__(layers, selected, keep_fused)
-        self._on_error = on_error
+        super().__init__(layers, selected, guard, keep_fused)
         self._lineage = Lineage(x for layer in layers.values() for x in layer._buffers.values())
-        self._broken = False
         self._depth = 0
         self._feeding = 0  # the nodes, as bits, that some weight layer's input descends from
+        self._cut = 0  # those that some value without a gradient was computed from
+        self._trainable: list[tuple[str, int]] = []
         self._readings: list[tuple[Reading, int | None]] = []
         self._without_units: list[tuple[str, int]] = []
         self._waiting: list[Reading] = []
@@ -73,37 +79,42 @@ class SignalTrace(LayerFollower):
             if hidden_if is None or self._feeding >> hidden_if & 1
         )
         with np.errstate(all="ignore"):
-            return [] if self._broken else pool(map(finished, kept), same_batch=True)
+            return pool(map(finished, kept), same_batch=True)
 
     def unseen(self) -> list[str]:
         """Layers that ran fused, and hidden activations whose units could not be told from positions."""
         return [*self._unseen, *dict.fromkeys(x for x, n in self._without_units if self._feeding >> n & 1)]
 
+    def cut_off(self) -> list[str]:
+        """Weight layers that ran with autograd, and whose output was then used without it, as by `detach`."""
+        return list(dict.fromkeys(name for name, number in self._trainable if self._cut >> number & 1))
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._broken or self._stack[-1][1] is not None or in_backward() or in_transform():
-            return func(*args, **kwargs)
-        op, finish = _op(getattr(func, "__name__", "")), None
-        if op == "add" or op in ops.ACTIVATIONS:  # these may be about to overwrite what we need
-            finish = self._safely(self._before, op, args, kwargs)
+        follow = self._guard(self._called, func, args, kwargs)
         result = func(*args, **kwargs)
-        if outputs := plain_tensors([args[0] if op == "setitem" else result]):
-            if finish is None:
-                self._safely(self._after, op, args, kwargs, outputs)
-            else:
-                self._safely(finish, outputs[0])
+        if follow is not None:
+            self._guard(self._returned, *follow, args, kwargs, result)
         return result
 
-    def _safely(self, work: Callable[..., Any], *args: Any) -> Any:
-        try:
-            with torch._C.DisableTorchFunction():  # or a second trace would follow this one's arithmetic
-                return None if self._broken else work(*args)
-        except Exception as error:
-            self._broken = True
-            if self._on_error is None:
-                raise
-            self._on_error(error)
+    def _called(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[str, Finish | None] | None:
+        if self._stack[-1][1] is not None or in_backward() or in_transform():
             return None
+        op = _op(getattr(func, "__name__", ""))
+        if op != "add" and op not in ops.ACTIVATIONS:
+            return op, None
+        return op, _untraced(self._before, op, args, kwargs)  # these may be about to overwrite what we need
+
+    def _returned(
+        self, op: str, finish: Finish | None, args: Any, kwargs: dict[str, Any], result: Any
+    ) -> None:
+        if outputs := plain_tensors([args[0] if op == "setitem" else result]):
+            if finish is None:
+                _untraced(self._after, op, args, kwargs, outputs)
+            else:
+                _untraced(finish, outputs[0])
+        elif op in _LEAVES_TORCH:
+            self._cut |= _untraced(self._lineage.of, args[0]).ancestors
 
     def _before(self, op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
         inputs = plain_tensors((*args, *kwargs.values()))
@@ -124,6 +135,8 @@ class SignalTrace(LayerFollower):
         elif op in ops.WEIGHTED and not ops.is_product(op):
             inputs = [x for x in inputs if type(x) is not nn.Parameter] or inputs[:1]
         parents = [] if is_blank else [self._lineage.of(x) for x in inputs]
+        if parents and inputs[0].requires_grad and not outputs[0].requires_grad:
+            self._cut |= parents[0].ancestors
         if op in ops.WEIGHTED and parents and self._weights(op, inputs, parents, outputs):
             return
         for output in outputs:
@@ -150,6 +163,8 @@ class SignalTrace(LayerFollower):
         nodes = [self._lineage.weighted(x, parents, ops.is_projection(op)) for x in outputs]
         for output, node in zip(outputs, nodes, strict=True):
             node.set_units(output, ops.unit_axis(op, output, weight) if output.ndim else None, source)
+        if outputs[0].requires_grad:
+            self._trainable.append((source.name, nodes[0].number))
         axis = nodes[0].axis
         if axis is not None and (
             reading := self._open("layer", ops.label(op), carriers(parents)[0], outputs[0])
@@ -245,8 +260,8 @@ class SignalTrace(LayerFollower):
         """One of this package's activations is read whole, and not function by function."""
         if ops.is_own_activation(layer) and not in_transform():
             for x in plain_tensors((*args, *kwargs.values()))[:1]:
-                return self._safely(self._activation, "activation", ops.Curve(), x)
+                return _untraced(self._activation, "activation", ops.Curve(), x)
         return None
 
     def _left(self, finish: Finish, output: Tensor) -> None:
-        self._safely(finish, output)
+        _untraced(finish, output)

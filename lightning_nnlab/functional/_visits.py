@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_nnlab.functional import _beliefs
 from lightning_nnlab.functional._beliefs import Beliefs
+from lightning_nnlab.functional._devices import upload
 
 Table = dict[str, Tensor]
 """Columns of one length."""
@@ -189,7 +190,7 @@ class Visits:
             torch.cat(logits),
             _beliefs.fits_whole(max(self.expected_samples, len(self)), self.classes),
         )
-        given = table["labels"].clamp(0, self.classes - 1).to(joined.device, non_blocking=True)
+        given = upload(table["labels"].clamp(0, self.classes - 1), joined.device)
         table["log_p"], classes = _beliefs.from_logits(joined, given, whole=whole)
         if classes is not None:
             table["classes"] = classes

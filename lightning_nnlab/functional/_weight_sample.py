@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_nnlab.functional._devices import values_at
 from lightning_nnlab.functional._modules import named_layers, whole
 from lightning_nnlab.functional._random import keyed_generator
 
@@ -48,13 +49,13 @@ def sample(model: nn.Module, counts: Mapping[str, int], visit: Visit = dict.item
                 spots = torch.randint(
                     weight.numel(), (counts[name],), generator=keyed_generator("sample", name)
                 )
-                weight = weight.take(spots.to(weight.device))
+                weight = values_at(weight, spots)
             values[name] = weight.flatten().to("cpu", torch.float32, copy=True)
     return {name: values[name] for name in counts if name in values}
 
 
 def correlation(before: Tensor, after: Tensor) -> float:
     """Pearson's. NaN if either is constant."""
-    before, after = before.double().cpu(), after.double().cpu()
+    before, after = before.cpu().double(), after.cpu().double()
     before, after = before - before.mean(), after - after.mean()
     return float(before @ after / (before.norm() * after.norm()))

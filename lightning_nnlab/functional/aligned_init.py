@@ -11,13 +11,22 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_nnlab.functional import _feeding
-from lightning_nnlab.functional._checks import check_choice
+from lightning_nnlab.functional._checks import check_bool, check_choice
 from lightning_nnlab.functional._feeding import Forward
 from lightning_nnlab.functional._filters import TRANSFERS, looks_trained, reshaped
-from lightning_nnlab.functional._modules import Selector, laid_out_like, listing, named_layers, select, whole
+from lightning_nnlab.functional._modules import (
+    Selector,
+    is_sharded,
+    laid_out_like,
+    listing,
+    named_layers,
+    select,
+    whole,
+)
 from lightning_nnlab.functional._moments import moments, pooled
-from lightning_nnlab.functional._passes import Passes, everywhere, hold
+from lightning_nnlab.functional._passes import Passes, hold
 from lightning_nnlab.functional._random import keyed_generator
+from lightning_nnlab.functional._ranks import everywhere
 from lightning_nnlab.functional.patches import Filtering, filters, input_patches
 from lightning_nnlab.functional.recalibrate import (
     CACHE_MB,
@@ -81,7 +90,8 @@ def aligned_init_(
         raise ValueError("pass either batches or like")
     function = transfer_function(transfer)
     layers = changeable(model, modules)
-    if not overwrite:
+    check_bool("sync", sync)
+    if not check_bool("overwrite", overwrite):
         refuse_trained(model, layers)
     if like is not None:
         return align_like_(layers, like, modules is not None)
@@ -116,6 +126,11 @@ def changeable(
         where = "the model has" if modules is None else f"modules={modules!r} selects"
         raise ValueError(f"{where} no Linear or Conv1d/2d/3d layer whose weight is trained, and is its own")
     return {name: layers[name] for name in chosen if name in layers}
+
+
+def weights_of(model: nn.Module, layers: Layers) -> list[Tensor]:
+    """The tensors that initialising `layers` changes. Under FSDP that may be any flat parameter."""
+    return list(model.parameters()) if is_sharded(model) else [layer.weight for layer in layers.values()]
 
 
 def refuse_trained(model: nn.Module, layers: Layers, visit: Visit = dict.items) -> None:
@@ -171,7 +186,7 @@ class _Editor:
 
 @torch.no_grad()
 def _assign(weight: Any, value: Tensor) -> None:
-    weight.copy_(laid_out_like(weight, value.to(weight.device, weight.dtype)))
+    weight.copy_(laid_out_like(weight, value.to(weight.dtype).to(weight.device)))
 
 
 def align_like_(
@@ -253,7 +268,7 @@ def align_to_data_(
                 if settled >= layers.keys():
                     break
 
-    with _Editor(layers, visit) as editor, in_evaluation(model):
+    with _Editor(layers, visit) as editor, in_evaluation(model, weights_of(model, layers)):
         passes = Passes(model, layers | norms, batches, forward, CACHE_MB * 2**20, sync)
         passes.solve(work, editor.undo)
     if not editor.before:

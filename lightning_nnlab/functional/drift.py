@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_nnlab.functional._devices import in_float64
+
 
 def is_batch_norm(layer: nn.Module) -> bool:
     """Torch's kinds, and the frozen ones of torchvision, timm and the detection libraries."""
@@ -36,7 +38,7 @@ def sample_moments(x: Tensor, centre: Tensor) -> Tensor:
     # About the running mean, a large mean does not cancel the variance in float32.
     x = x.reshape(shape).to(torch.promote_types(x.dtype, torch.float32), copy=True)
     x.sub_(centre.to(x.dtype)[:, None])
-    m, q = x.mean(-1).double(), x.square_().mean(-1).double()
+    m, q = in_float64(torch.stack([x.mean(-1), x.square_().mean(-1)]))
     return torch.stack([torch.ones_like(m), m, q, m * m, q * q, m * q]).sum(1)
 
 
@@ -54,7 +56,7 @@ def drift_from_moments(
         total = moments.sum(0)
         count = total[0, 0]
         _, m, q, mm, qq, mq = total / count
-        variance, running = np.maximum(q - m * m, 0) + eps, running_var.double().cpu().numpy() + eps
+        variance, running = np.maximum(q - m * m, 0) + eps, running_var.cpu().double().numpy() + eps
         # To first order the estimate of σ is the mean of (qᵢ − 2·m·mᵢ)/2σ.
         spread = (qq - q * q) - 4 * m * (mq - m * q) + 4 * m * m * (mm - m * m)
         noise = np.maximum((mm - m * m) + spread / (4 * variance), 0) / (count - 1)
@@ -68,6 +70,16 @@ def drift_from_moments(
         scale = sigma * running_sigma
         distance, floor = ((m * m + (sigma - running_sigma) ** 2) / scale).mean(), (noise / scale).mean()
         return Drift(float(np.sqrt(np.maximum(distance - floor, 0))), float(np.sqrt(floor)))
+
+
+def single_sample_gap(sums: Tensor, running_var: Tensor, eps: float) -> float:
+    """The mean squared difference between normalising each sample by its own statistics and by the running ones.
+
+    For one sample it is (m² + (σ − σ_running)²) ÷ σ_running². `sums` are its `sample_moments`, or several's.
+    """
+    _, _, q, mm, _, _ = sums.cpu() / sums[0, 0].cpu()
+    running = running_var.cpu().double() + eps
+    return float(((mm + (((q - mm).clamp(min=0) + eps).sqrt() - running.sqrt()).square()) / running).mean())
 
 
 def _recentred(sums: NDArray[np.float64], offset: Tensor | float) -> NDArray[np.float64]:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_nnlab.functional._modules import Selector, fsdp1_units, named_layers, select
+from lightning_nnlab.functional._ranks import gather, world_size
 
 
 class Share(NamedTuple):
@@ -22,20 +22,20 @@ class Share(NamedTuple):
 
 def gradient_shares(layers: Mapping[str, nn.Module], model: nn.Module) -> list[Share]:
     """The gradients of `layers` as they are now. `model` holds them, and includes any FSDP wrapper."""
-    world = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
-    names = {layer: name for name, layer in layers.items()}
+    world = world_size()
+    names = {id(layer): name for name, layer in layers.items()}
     shards = _fsdp1_shards(model)
     found, seen = [], set()
-    for layer in names:
+    for layer in layers.values():
         for parameter in layer._parameters.values():
             if parameter is None or parameter.grad is None or id(parameter) in seen:
                 continue
             seen.add(id(parameter))  # a tied weight counts once
             is_flat = hasattr(parameter, "_shard_param_infos")
-            parts = shards.get(layer, 1) if is_flat or hasattr(parameter, "_fsdp_flattened") else 1
+            parts = shards.get(id(layer), 1) if is_flat or hasattr(parameter, "_fsdp_flattened") else 1
             for owner, gradient in _pieces(parameter) if is_flat else [(layer, parameter.grad)]:
                 local, mesh_parts = _local(gradient)
-                found.append((names.get(owner, ""), id(parameter), local, world / (parts * mesh_parts)))
+                found.append((names.get(id(owner), ""), id(parameter), local, world / (parts * mesh_parts)))
     norms = _norms([local for _, _, local, _ in found])
     return [
         Share(name, holder, norm * norm / copies)
@@ -80,19 +80,14 @@ def gradient_norms(model: nn.Module, modules: Selector = None) -> dict[str, floa
     {'0': 5.0}
     """
     chosen = select(model, modules)
-    parts: list[Any] = [
-        squares_by_layer(x for x in gradient_shares(named_layers(model), model) if x.layer in chosen)
-    ]
-    if dist.is_available() and dist.is_initialized():
-        own, parts = parts[0], [None] * dist.get_world_size()
-        dist.all_gather_object(parts, own)
-    return norms_by_layer(parts)
+    shares = (x for x in gradient_shares(named_layers(model), model) if x.layer in chosen)
+    return norms_by_layer(gather(squares_by_layer(shares)))
 
 
-def _fsdp1_shards(model: nn.Module) -> dict[nn.Module, int]:
+def _fsdp1_shards(model: nn.Module) -> dict[int, int]:
     """Over how many ranks each layer's parameters are spread. The innermost unit decides."""
     return {
-        layer: 1 if unit.sharding_strategy.name == "NO_SHARD" else unit.world_size
+        id(layer): 1 if unit.sharding_strategy.name == "NO_SHARD" else unit.world_size
         for unit in fsdp1_units(model)
         for layer in unit.modules()
     }

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -13,14 +14,16 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_nnlab.functional import _feeding
+from lightning_nnlab.functional._batches import cloned
 from lightning_nnlab.functional._capture import eager
-from lightning_nnlab.functional._checks import check_number
+from lightning_nnlab.functional._checks import check_bool, check_number
 from lightning_nnlab.functional._feeding import Forward
-from lightning_nnlab.functional._modules import Selector, is_sharded, listing, select, whole
+from lightning_nnlab.functional._modules import Selector, listing, select, whole
 from lightning_nnlab.functional._moments import Moments, moments, pooled, quick_moments
-from lightning_nnlab.functional._passes import Passes, Stop, everywhere, hold, padding
+from lightning_nnlab.functional._passes import Passes, Stop, hold, pacing, padding
 from lightning_nnlab.functional._preserve import Snapshot
 from lightning_nnlab.functional._random import borrowed_rng
+from lightning_nnlab.functional._ranks import everywhere
 
 Layers = Mapping[str, Any]
 CACHE_MB = 1024
@@ -57,7 +60,8 @@ def recalibrate_batch_norm(
         forward: Runs the model on one batch. By default it gets the leading items of a tuple that its `forward`
             requires, or the entries of a dict that it names.
         sync: Pool over all ranks, which must all make this call. They may have any number of batches.
-        cache_mb: Memory for the activations that `exact` keeps between layers. What does not fit is recomputed.
+        cache_mb: Memory for the activations that `exact` keeps between layers, and at most a quarter of what is
+            free on the device. What does not fit is recomputed.
 
     >>> layer = nn.BatchNorm1d(1)
     >>> _ = recalibrate_batch_norm(layer, [torch.zeros(3, 1), torch.full((1, 1), 8.0)])
@@ -66,6 +70,7 @@ def recalibrate_batch_norm(
     """
     model = _feeding.unwrapped(model)
     _feeding.check_batches(batches)
+    exact, sync = check_bool("exact", exact), check_bool("sync", sync)
     memory = int(check_number("cache_mb", cache_mb, 0) * 2**20)
     layers = tracking_layers(model, modules)
     live = unfrozen(model, layers)
@@ -109,9 +114,9 @@ def unfrozen(model: nn.Module, layers: Layers) -> Layers:
 
 
 @contextmanager
-def in_evaluation(model: nn.Module) -> Iterator[None]:
-    """Eval mode, uncompiled and without autograd. Afterwards the model and the random state are as they were."""
-    with torch.inference_mode(False), torch.no_grad(), eager(), borrowed_rng(0), Snapshot().module(model):
+def in_evaluation(model: nn.Module, edited: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Eval mode, uncompiled and without autograd. Afterwards all but the `edited` tensors is as it was."""
+    with torch.inference_mode(False), torch.no_grad(), eager(), borrowed_rng(0), Snapshot(model, skip=edited):
         for layer in model.modules():
             layer.training = False  # `eval()` may be overridden, to merge weights or to keep dropout on
         yield
@@ -128,10 +133,8 @@ def measure(
 ) -> dict[str, Moments]:
     """The statistics for those of `layers` that run. The model is left as it was."""
     with in_evaluation(model):
-        if exact or is_sharded(model):
-            batches = hold(batches, sync)
         if exact:
-            passes = Passes(model, layers, list(batches), forward, memory, sync)
+            passes = Passes(model, layers, hold(batches, sync), forward, memory, sync)
             found = passes.solve(partial(_layer_by_layer, layers, passes), lambda: None)
         else:
             found = _one_pass(model, layers, batches, forward, sync)
@@ -154,8 +157,8 @@ def replace_statistics_(layers: Layers, found: Mapping[str, Moments]) -> dict[st
 
 def write_statistics(layer: Any, statistics: Moments) -> None:
     """In place, so that optimisers, averaged copies and compiled code keep the buffers that they know."""
-    layer.running_mean.data.copy_(statistics.mean)
-    layer.running_var.data.copy_(statistics.variance)
+    layer.running_mean.data.copy_(statistics.mean.to(layer.running_mean.dtype))
+    layer.running_var.data.copy_(statistics.variance.to(layer.running_var.dtype))
 
 
 def _layer_by_layer(layers: Layers, passes: Passes) -> dict[str, Moments]:
@@ -225,8 +228,11 @@ def _one_pass(
     route: list[str] | None = (
         None  # the first batch's calls, if they meet each layer once: later ones stop there
     )
-    sharded = is_sharded(model)
-    spare = padding(batches, sync) if sharded else 0  # type: ignore[arg-type]
+    rest = (batch for batch in batches if batch is not None)
+    first = hold(islice(rest, 1), sync)
+    forward, lockstep = pacing(model, layers.values(), first, forward, sync)
+    batches = hold(chain(first, rest), sync) if lockstep else chain(first, rest)
+    spare = padding(batches, sync) if lockstep else 0  # type: ignore[arg-type]
 
     def see(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x = args[0] if args else next(iter(kwargs.values()))
@@ -244,15 +250,15 @@ def _one_pass(
         with ExitStack() as hooks:
             for name, layer in layers.items():
                 hooks.enter_context(layer.register_forward_pre_hook(partial(see, name), with_kwargs=True))
-            for number, batch in enumerate(x for x in batches if x is not None):
+            for number, batch in enumerate(batches):
                 calls.clear()
                 with suppress(Stop):
-                    forward(_feeding.cloned(batch))
-                if not number and not sharded and sorted(calls) == sorted(layers):
+                    forward(cloned(batch))
+                if not number and not lockstep and sorted(calls) == sorted(layers):
                     route = list(calls)
             part = {name: pooled(parts).cpu() for name, parts in seen.items()}
             for _ in range(spare):
-                forward(_feeding.cloned(batch))
+                forward(cloned(batch))
         return part
 
     parts = everywhere(run, sync)
@@ -271,7 +277,7 @@ def _check(name: str, layer: Any, statistics: Moments) -> None:
 
 
 def _current(layer: Any) -> Moments:
-    return Moments(0, layer.running_mean.double().cpu(), layer.running_var.double().cpu())
+    return Moments(0, layer.running_mean.cpu().double(), layer.running_var.cpu().double())
 
 
 def _distance(old: Moments, new: Moments, eps: float) -> float:

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightning_nnlab.functional._checks import check_choice
+from lightning_nnlab.functional._checks import check_bool, check_choice
 from lightning_nnlab.functional._elementwise import full_precision, working_dtype
 
 REPRESENTATIONS = {"svd": 9, "6d": 6, "quaternion": 4, "axis_angle": 3, "euler": 3}
@@ -118,4 +118,4 @@ def geodesic_angle(predicted: Tensor, target: Tensor, degrees: bool = False) -> 
     predicted, target = _paired(predicted, target)
     twice_sine = torch.linalg.cross(predicted, target).sum(-2).norm(dim=-1)
     angle = torch.atan2(twice_sine, (predicted * target).sum((-2, -1)) - 1)
-    return angle * (180 / math.pi) if degrees else angle
+    return angle * (180 / math.pi) if check_bool("degrees", degrees) else angle

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from lightning_nnlab.functional._checks import check_choice, check_int, check_number
 from lightning_nnlab.functional._fresh import FreshValues, initialisable
 from lightning_nnlab.functional._modules import Selector, laid_out_like, select, whole
+from lightning_nnlab.functional._pretrained import pretrained_layers
 from lightning_nnlab.functional._random import keyed_generator
 
 Noise = Literal["init", "gaussian"] | Callable[..., Any]
@@ -40,7 +42,7 @@ def check_arguments(shrink: float, perturb: float, noise: Noise, seed: int) -> N
 def shrink_and_perturb_(
     model: nn.Module,
     shrink: float | None = None,
-    perturb: float = PERTURB,
+    perturb: float | None = None,
     *,
     noise: Noise = "init",
     modules: Selector = None,
@@ -55,11 +57,13 @@ def shrink_and_perturb_(
 
     Args:
         model: The network.
-        shrink: The share of each weight that is kept. The default is 0.3, or 0.6 for a transformer.
-        perturb: The scale of the noise.
+        shrink: The share of each weight that is kept. The default is 0.3, or 0.6 for a transformer, and leaves
+            pretrained layers alone.
+        perturb: The scale of the noise. The default is 0.01, and none for the layers that are left alone.
         noise: `"init"` is a fresh initialisation of each layer, `"gaussian"` is N(0, 1). A function either
             initialises the one module that it is given, or takes no argument and builds a new model.
-        modules: Name patterns or module types. The default is the whole model.
+        modules: Name patterns or module types. The default is the whole model. Layers named here are shrunk
+            even if they are pretrained.
         seed: The noise depends only on this and the layer's name. Use a new one for each call.
 
     >>> layer = nn.Linear(1, 1, bias=False)
@@ -67,9 +71,16 @@ def shrink_and_perturb_(
     >>> shrink_and_perturb_(layer, 0.5, 0.0), layer.weight.item()
     (['weight'], 1.0)
     """
-    shrink = default_shrink(model) if shrink is None else shrink
-    check_arguments(shrink, perturb, noise, seed)
-    return shrink_layers_(model, select(model, modules), shrink, perturb, noise, seed)
+    usual = default_shrink(model) if shrink is None else shrink, PERTURB if perturb is None else perturb
+    check_arguments(*usual, noise, seed)
+    layers = select(model, modules)
+    kept = pretrained_layers(model, layers, fresh=False) if shrink is None and modules is None else []
+    changed = shrink_layers_(model, layers, *usual, noise, seed, kept=set(kept), kept_perturb=perturb or 0.0)
+    if not changed:
+        warnings.warn(
+            "every layer is pretrained, so none was shrunk. Pass shrink= to do so anyway", stacklevel=2
+        )
+    return changed
 
 
 def shrink_layers_(
@@ -81,9 +92,16 @@ def shrink_layers_(
     seed: int,
     spare: Collection[Tensor] = (),
     visit: Callable[[Layers], Iterable[tuple[str, nn.Module]]] = dict.items,
+    *,
+    kept: Collection[str] = (),
+    kept_perturb: float = 0.0,
 ) -> list[str]:
-    """Shrink `layers`, except the parameters in `spare`. `visit` yields each layer while it can be edited."""
+    """Shrink `layers`, except the parameters in `spare`. `visit` yields each layer while it can be edited.
+
+    The layers named in `kept` are not shrunk, and get noise of scale `kept_perturb`.
+    """
     fresh = FreshValues(model, noise if callable(noise) else None, seed)
+    factors = {name: (1.0, kept_perturb) if name in kept else (shrink, perturb) for name in layers}
 
     def terms(
         name: str, layer: nn.Module, done: dict[int, Tensor]
@@ -95,6 +113,9 @@ def shrink_layers_(
             if parameter.requires_grad and initialisable(parameter) and id(parameter) not in done
         }
         done.update({id(parameter): parameter for parameter in own.values()})
+        if name in kept and not kept_perturb:  # a head that is tied to it is kept too
+            return
+        shrink, perturb = factors[name]
         anchored = set(getattr(layer, "shape_parameters", ()))
         drawn = fresh.draw(name, layer) if own and (anchored or (perturb and noise != "gaussian")) else {}
         for key, parameter in own.items():
@@ -128,9 +149,9 @@ def shrink_layers_(
     with interrupt_deferred():
         for name, layer in visit(layers):
             for path, parameter, term in terms(name, layer, done):
-                scale_and_add_(parameter, shrink, term)
+                scale_and_add_(parameter, factors[name][0], term)
                 changed.append(path)
-    if not changed:
+    if not changed and not kept:
         raise ValueError(
             "there is nothing to shrink: the selected layers have no parameter that is being trained"
         )

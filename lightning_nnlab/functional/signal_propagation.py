@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from lightning_nnlab.functional._capture import eager
+from lightning_nnlab.functional._batches import cloned
+from lightning_nnlab.functional._capture import eager, without_cudnn_dropout
 from lightning_nnlab.functional._checks import check_int, check_number
-from lightning_nnlab.functional._feeding import Forward, check_batches, cloned, default_forward, unwrapped
-from lightning_nnlab.functional._modules import Selector, named_layers, select
+from lightning_nnlab.functional._feeding import Forward, check_batches, default_forward, unwrapped
+from lightning_nnlab.functional._modules import Selector, network_layers, select
 from lightning_nnlab.functional._preserve import Snapshot
 from lightning_nnlab.functional._random import borrowed_rng
 from lightning_nnlab.functional._signal_readings import Reading, moments, pool
@@ -83,9 +84,16 @@ def signal_profile(
     check_number("dormant_below", dormant_below, 0, 1)
     check_batches(batches)
     model = unwrapped(model)
-    layers, selected, readings = named_layers(model), select(model, modules), list[Reading]()
+    layers, selected, readings = network_layers(model), select(model, modules), list[Reading]()
     forward = forward or default_forward(model)
-    with Snapshot().module(model), borrowed_rng(), eager(), torch.no_grad(), np.errstate(all="ignore"):
+    with (
+        Snapshot(model),
+        borrowed_rng(),
+        without_cudnn_dropout(model),
+        eager(),
+        torch.no_grad(),
+        np.errstate(all="ignore"),
+    ):
         for batch in batches:
             batch = cloned(batch)  # the model may open with an in-place layer
             with (trace := SignalTrace(layers, selected)).running():

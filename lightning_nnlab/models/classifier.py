@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Sequence
 from functools import partial
+from os import PathLike
 from typing import Any, cast
 
 import torch
@@ -14,7 +15,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_nnlab import nn as layers
 from lightning_nnlab._trainer.namespaces import LightningModule
-from lightning_nnlab.functional._checks import check_choice, check_int, check_number
+from lightning_nnlab.functional._checks import check_bool, check_choice, check_int, check_number
 from lightning_nnlab.models import networks
 from lightning_nnlab.models.schedule import SHAPES, RoundSchedule
 from lightning_nnlab.models.torchvision_networks import (
@@ -100,7 +101,9 @@ class ImageClassifier(LightningModule):
         self.momentum = check_number("momentum", momentum, 0, 1)
         self.weight_decay = check_number("weight_decay", weight_decay, 0)
         self.schedule = check_choice("schedule", schedule, ("constant", *SHAPES))
-        self.channels_last = channels_last
+        self.channels_last = check_bool("channels_last", channels_last)
+        if not isinstance(pretrained, (str, PathLike)) or str(pretrained).lower() in ("true", "false"):
+            check_bool("pretrained (unless it is a path)", pretrained)
         self.save_hyperparameters()
 
         self.network = _build(

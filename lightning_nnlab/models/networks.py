@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._checks import check_int
+from lightning_nnlab.functional._checks import check_bool, check_int
 from lightning_nnlab.nn import InitializedConv2d, InitializedLinear, lecun_normal_
 
 ActivationFactory = Callable[[int], nn.Module]
@@ -82,6 +82,7 @@ def convnet(
     >>> convnet(10, in_channels=1)(torch.zeros(5, 1, 8, 8)).shape
     torch.Size([5, 10])
     """
+    check_bool("batch_norm", batch_norm)
     if strides is None:
         strides = [2 if depth else 1 for depth in range(len(hidden))]
     if len(strides) != len(hidden):
@@ -119,6 +120,7 @@ def mlp(
     >>> mlp(64, 10, hidden=[32])(torch.zeros(5, 1, 8, 8)).shape
     torch.Size([5, 10])
     """
+    check_bool("batch_norm", batch_norm)
     layers: OrderedDict[str, nn.Module] = OrderedDict(flatten=nn.Flatten())
     width = check_int("in_features", in_features, 1)
     for depth, size in enumerate(hidden, 1):

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+
+from lightning_nnlab.functional._files import load_weights
 
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _CENTRED = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
@@ -47,7 +48,7 @@ def torchvision_network(
                 f"Could not download the weights of {name}: {error}. Set pretrained to a local file instead."
             ) from error
     elif pretrained:
-        weights = torch.load(Path(pretrained).expanduser(), map_location="cpu", weights_only=True)
+        weights = load_weights(Path(pretrained).expanduser())
     else:
         return network
     _load_all_but_the_head(network, weights, num_classes, f"pretrained={pretrained!r} does not fit {name}")

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._checks import check_int, check_number
+from lightning_nnlab.functional._checks import check_bool, check_int, check_number
 from lightning_nnlab.functional._elementwise import along
 
 
 def register_shape(module: nn.Module, name: str, size: int, learnable: bool) -> None:
     """Add a vector under `name`: a parameter or a buffer, so that checkpoints load either way."""
-    if learnable:
+    if check_bool("learnable", learnable):
         module.register_parameter(name, nn.Parameter(torch.empty(size)))
     else:
         module.register_buffer(name, torch.empty(size))

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_nnlab.functional._checks import check_number
+from lightning_nnlab.functional._checks import check_bool, check_number
 
 
 def parameter_groups(
@@ -27,6 +27,7 @@ def parameter_groups(
     [(2, 0.01), (1, 0.0)]
     """
     weight_decay = check_number("weight_decay", weight_decay, 0)
+    check_bool("decay_vectors", decay_vectors)
     shapes = {
         id(parameter)
         for module in model.modules()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._checks import check_number
+from lightning_nnlab.functional._checks import check_bool, check_number
 from lightning_nnlab.functional.snake import snake_scales
 
 Initializer = Callable[[Tensor], object]
@@ -75,7 +75,7 @@ def siren_uniform_(weight: Tensor, omega: float = 30.0, first: bool = False) -> 
     """
     if check_number("omega", omega) == 0:
         raise ValueError("omega must not be 0")
-    bound = 1 / _fan_in(weight) if first else math.sqrt(6 / _fan_in(weight)) / abs(omega)
+    bound = 1 / _fan_in(weight) if check_bool("first", first) else math.sqrt(6 / _fan_in(weight)) / abs(omega)
     return nn.init.uniform_(weight, -bound, bound)
 
 
@@ -88,6 +88,7 @@ def measure_gain(activation: nn.Module, centered: bool = False) -> float:
     >>> round(measure_gain(nn.ReLU()), 3), round(measure_gain(nn.ReLU(), centered=True), 3)
     (1.414, 1.713)
     """
+    check_bool("centered", centered)
     z = torch.linspace(-8, 8, 8001, device="cpu")
     density = torch.softmax(-z.double().square() / 2, dim=0)
     was_training = activation.training

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_nnlab.functional._checks import check_bool
 from lightning_nnlab.functional.rotation import geodesic_angle
 
 
@@ -29,7 +30,7 @@ class GeodesicError(Metric):
 
     def __init__(self, degrees: bool = True, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.degrees = degrees
+        self.degrees = check_bool("degrees", degrees)
         self.add_state("total", torch.zeros((), dtype=torch.float32), dist_reduce_fx="sum")
         self.add_state("count", torch.zeros((), dtype=torch.long), dist_reduce_fx="sum")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_nnlab.functional._checks import check_choice, check_int, check_number
+from lightning_nnlab.functional._checks import check_bool, check_choice, check_int, check_number
 from lightning_nnlab.functional.rational import rational
 from lightning_nnlab.functional.rational_fit import Coefficients, fit_rational
 from lightning_nnlab.nn._channelwise import assign, register_shape
@@ -71,7 +71,7 @@ class Rational(nn.Module):
         if max(upper, lower) > MAX_DEGREE:
             raise ValueError(f"each of degrees must be at most {MAX_DEGREE}, got {degrees!r}")
         self.degrees = (upper, lower)
-        self.safe = safe
+        self.safe = check_bool("safe", safe)
         low, high = (
             check_number("each end of interval", end) for end in _pair("interval", interval or (-3, 3))
         )

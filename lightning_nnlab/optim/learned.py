@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_nnlab.functional._checks import check_number
+from lightning_nnlab.functional._files import load_weights
 from lightning_nnlab.optim.lstm import CoordinateLSTM
 
 CHECKPOINT_KEY = "learned_optimizer"
@@ -108,7 +109,7 @@ def _frozen(packed: dict[str, Any]) -> CoordinateLSTM:
 def _read(path: object) -> dict[str, Any]:
     if not isinstance(path, (str, PathLike)):
         raise TypeError(f"network must be a checkpoint's path or a CoordinateLSTM, got {path!r}")
-    checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    checkpoint = load_weights(path)
     if not isinstance(checkpoint, dict) or CHECKPOINT_KEY not in checkpoint:
         raise ValueError(f"{path} holds no learned optimiser: pass a checkpoint written by MetaLearner")
     return checkpoint[CHECKPOINT_KEY]

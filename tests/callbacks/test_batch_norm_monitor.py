@@ -97,7 +97,7 @@ def test_stale_statistics_are_named_with_evidence_and_remedy(capsys):
     monitor = BatchNormMonitor()
     with kit.our_warnings() as said:
         trainer = on_digits(monitor, net)
-    assert findings(monitor) == {"stale": "net.4"} and len(said) == 1
+    assert findings(monitor) == {"stale": "net.4"} and not said
     drift = kit.last(trainer, "batch_norm/val_drift")
     sentence = f"net.4: running statistics are stale, drift {drift:.1f}σ on validation data; add RecalibrateBatchNorm()"
     assert (
@@ -152,12 +152,13 @@ def test_one_overflow_spoils_a_layer_for_good_and_is_named():
     )
 
 
-def test_a_model_without_batch_norm_gets_one_warning():
+def test_a_model_without_batch_norm_gets_one_quiet_line(capsys):
     monitor, module = BatchNormMonitor(), kit.Net(nn.Sequential(nn.Flatten(), nn.Linear(36, 4)))
     with kit.our_warnings() as said:
         trainer = kit.fit(monitor, model=module)
         trainer.validate(module, kit.Growing(), verbose=False)
-    assert len(said) == 1 and "no BatchNorm layer" in said[0] and list(findings(monitor)) == ["not_measured"]
+    assert not said and not monitor.findings
+    assert capsys.readouterr().out == "Not applicable: BatchNormMonitor (no BatchNorm layer)\n"
 
 
 def test_a_deep_network_keeps_to_a_bounded_number_of_tags():

@@ -277,7 +277,7 @@ def test_an_interrupted_fit_keeps_its_table():
     with pytest.raises(ZeroDivisionError):
         on_blobs(monitor := MemorizationMonitor(), kit.hook("on_before_backward", fail), logger=False)
     assert (monitor.dynamics().visits == 2).all() and len(
-        Path("label_issues.csv").read_text().splitlines()
+        Path("nnlab_logs/version_0/label_issues.csv").read_text().splitlines()
     ) == 97
 
 

@@ -55,4 +55,4 @@ def test_planted_faults_share_one_summary(capsys):
     assert {"stale", "dead", "wrong_labels"} <= kinds
     for summary in (capsys.readouterr().out, kit.texts(trainer)["findings/text_summary"].decode()):
         assert summary.count(" findings from ") == 1
-        assert "net.bn1" in summary and "net.act2" in summary and "Not measured" in summary
+        assert "net.bn1" in summary and "net.act2" in summary and "Not applicable" in summary

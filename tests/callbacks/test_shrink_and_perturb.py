@@ -183,7 +183,7 @@ def test_as_a_regulariser_it_leaves_the_optimiser_and_schedule_running():
     assert_identical(*runs)
 
 
-def test_it_says_when_it_can_never_fire():
+def test_it_says_when_it_can_never_fire(capsys):
     indices = list(range(32))
     grow = kit.hook("on_train_epoch_end", lambda *_: indices.extend(range(len(indices), len(indices) + 8)))
     shrink = ShrinkAndPerturb()
@@ -194,9 +194,9 @@ def test_it_says_when_it_can_never_fire():
             data=DataLoader(Subset(kit.blobs(), indices), 16),
             reload_dataloaders_every_n_epochs=0,
         )
-    assert not shrink.events and len(said) == 2
+    assert not shrink.events and len(said) == 1
     assert "grew from 32 to 40" in said[0] and "reload_dataloaders_every_n_epochs=1" in said[0]
-    assert "no new data arrived" in said[1] and "when='fit_start'" in said[1]
+    assert "Not applicable: ShrinkAndPerturb (no new data arrived)" in capsys.readouterr().out
     with kit.our_warnings() as said:
         kit.fit(ShrinkAndPerturb())
     assert not said

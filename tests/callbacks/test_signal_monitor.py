@@ -299,7 +299,7 @@ def test_only_the_training_step_is_traced_and_all_of_it():
     assert list(monitor.profile()) == ["net.1", "relu", "net.2"]
 
 
-def test_a_frozen_transformer_keeps_its_fused_kernel_and_is_named():
+def test_a_frozen_transformer_keeps_its_fused_kernel_and_is_named(capsys):
     class Probe(nn.Module):
         def __init__(self):
             super().__init__()
@@ -317,7 +317,7 @@ def test_a_frozen_transformer_keeps_its_fused_kernel_and_is_named():
     monitor, _ = watch(watched, logger=False)
     kit.fit(model=unwatched, data=DataLoader(kit.blobs(), 24), max_steps=1, logger=False)
     promises.assert_identical(promises.everything(watched), promises.everything(unwatched))
-    assert [(x.kind, x.subject) for x in monitor.findings] == [("not_measured", "net.encoder")]
+    assert not monitor.findings and "SignalMonitor (net.encoder: ran as one fused" in capsys.readouterr().out
     assert "net.head.act1" in monitor.profile()
 
 

@@ -102,12 +102,10 @@ def test_every_checkpoint_resumes_with_the_same_groups():
         assert again == arrivals == [6] and found.items() <= expected.items() and max(found) == max(expected)
 
 
-def test_a_second_fit_on_more_data_is_an_arrival():
+def test_a_second_fit_on_more_data_is_an_arrival(capsys):
     monitor, module = WarmStartMonitor(), kit.Net()
     kit.fit(monitor, model=module, data=Listed([range(32)]), max_epochs=2)
-    assert [x.kind for x in monitor.findings] == ["not_measured"] and "no new data" in str(
-        monitor.findings[0]
-    )
+    assert not monitor.findings and "WarmStartMonitor (no new data arrived)" in capsys.readouterr().out
     trainer = kit.fit(monitor, model=module, data=Listed([range(64)]), max_epochs=1)
     assert monitor.arrivals == [0] and "warm_start/grad_ratio" in kit.scalars(trainer)
     assert "not_measured" not in [x.kind for x in monitor.findings]
@@ -158,7 +156,7 @@ def test_damage_is_found_after_a_fitted_round_and_not_after_a_shrink(seed, epoch
         logger=False,
     )
     assert [(x.kind, x.remedy) for x in monitor.findings] == [
-        ("warm_start", "add ShrinkAndPerturb(), or Retrain() to train for fewer epochs too")
+        ("warm_start", "add ShrinkAndPerturb()")
     ] * damaged
 
 

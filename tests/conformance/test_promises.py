@@ -59,14 +59,14 @@ def test_a_later_state_format_is_refused(name):
 
 
 class LeaksAHook(BatchNormMonitor):
-    def on_train_start(self, trainer, pl_module):
-        super().on_train_start(trainer, pl_module)
+    def start(self, trainer, pl_module):
+        super().start(trainer, pl_module)
         pl_module.net[0].register_forward_hook(lambda *_: None)
 
 
 class LeaksOnlyOnErrors(BatchNormMonitor):
-    def on_exception(self, trainer, pl_module, exception):
-        LeaksOnlyOnErrors.open.append(self.step_cleanup)
+    def interrupted(self, trainer):
+        LeaksOnlyOnErrors.open.append(self.step_cleanup.pop_all())
 
     open: ClassVar = []
 

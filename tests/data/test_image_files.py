@@ -26,6 +26,10 @@ def palette():
         ("deep.png", Image.new("I;16", (9, 9), 100 * 257), {}, (100, 100, 100)),
         ("deep.tiff", Image.new("I;16B", (9, 9), 100 * 257), {}, (100, 100, 100)),
         ("float.tiff", Image.new("F", (9, 9), 0.2), {}, (51, 51, 51)),
+        ("bytes-in-32-bits.tiff", Image.new("I", (9, 9), 200), {}, (200, 200, 200)),
+        ("bytes-in-16-bits.tiff", Image.new("I;16", (9, 9), 200), {}, (200, 200, 200)),
+        ("bytes-in-floats.tiff", Image.new("F", (9, 9), 200.0), {}, (200, 200, 200)),
+        ("deep-in-32-bits.tiff", Image.new("I", (9, 9), 100 * 257), {}, (100, 100, 100)),
         ("print.jpg", Image.new("CMYK", (9, 9), (255, 0, 0, 0)), {}, (0, 255, 255)),
     ],
 )

@@ -1,9 +1,22 @@
+import io
 import math
+import sys
+from pathlib import Path
 
 import pytest
-import pytorch_lightning as pl
+import torch
+from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.loggers.logger import DummyLogger
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_nnlab import BatchNormMonitor, Finding
+from lightning_nnlab import (
+    BatchNormMonitor,
+    Finding,
+    MemorizationMonitor,
+    ShrinkAndPerturb,
+    recommended_monitors,
+)
 from lightning_nnlab._trainer import charts
 from lightning_nnlab._trainer.findings import as_markdown
 from tests import kit
@@ -51,11 +64,52 @@ def test_values_are_logged_on_lightnings_own_step_axis():
     assert list(logs["batch_norm/val_drift"]) == list(logs["val_loss"])
 
 
-@pytest.mark.parametrize("method", ["_see", "collect", "measure", "draw"])
-def test_a_fault_in_a_monitor_is_a_finding_and_not_the_end_of_the_run(method, monkeypatch):
-    monkeypatch.setattr(BatchNormMonitor, method, lambda *_: 1 / 0)
-    monitor = BatchNormMonitor(every_n_train_steps=2)
+def test_a_healthy_fit_has_no_warning_and_one_line_for_what_does_not_apply(capsys):
+    monitors, module = recommended_monitors(), kit.Net(lambda: nn.Sequential(nn.Flatten(), nn.Linear(36, 4)))
     with kit.our_warnings() as said:
-        assert kit.fit(monitor).state.status == pl.trainer.states.TrainerStatus.FINISHED
-    assert sum("ZeroDivisionError" in message for message in said) == 1
-    assert "not_measured" in [finding.kind for finding in monitor.findings]
+        kit.fit(*monitors, ShrinkAndPerturb(), model=module, data=DataLoader(kit.blobs(), 16), logger=False)
+    assert not said and not [x for monitor in monitors for x in monitor.findings]
+    verdict, quiet, files = capsys.readouterr().out.splitlines()
+    assert verdict == "No findings from SignalMonitor, AlignmentMonitor, MemorizationMonitor"
+    assert all(
+        x in quiet
+        for x in ("no BatchNorm layer", "WarmStartMonitor (no new data", "ShrinkAndPerturb (no new")
+    )
+    assert (Path(files.rpartition(" ")[2]) / "label_issues.csv").exists()
+
+
+@pytest.mark.parametrize("targets", [torch.randn(96), torch.randn(96, 3), torch.arange(96.0) % 7])
+@pytest.mark.parametrize("make", [recommended_monitors, lambda: [MemorizationMonitor()]])
+def test_regression_is_not_told_about_mixup(targets, make, capsys):
+    class Regression(kit.Net):
+        def loss(self, batch):
+            return nn.functional.mse_loss(self(batch[0]), batch[1].view(len(batch[1]), -1))
+
+    torch.manual_seed(0)
+    module = Regression(
+        lambda: kit.conv_net(targets[0].numel()), lambda x: torch.optim.SGD(x.parameters(), 0.01)
+    )
+    with kit.our_warnings() as said:
+        kit.fit(*make(), model=module, data=DataLoader(TensorDataset(kit.blobs().tensors[0], targets), 16))
+    assert "mixup" not in capsys.readouterr().out + "".join(said)
+    assert not said or (make is not recommended_monitors and not targets.frac().any())
+
+
+def test_runs_without_a_folder_of_their_own_get_one():
+    for _ in range(2):
+        kit.fit(MemorizationMonitor(), logger=False, max_epochs=1)
+    kit.fit(MemorizationMonitor(), logger=[DummyLogger(), CSVLogger("csv")], max_epochs=1)
+    assert sorted(x.parent.as_posix() for x in Path().rglob("label_issues.csv")) == [
+        "csv/lightning_logs/version_0",
+        "nnlab_logs/version_0",
+        "nnlab_logs/version_1",
+    ]
+
+
+def test_a_console_that_has_no_greek_letters_gets_the_summary(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    module = kit.Net()
+    module.net[1].momentum, module.net[1].running_mean[:] = 1e-6, 9
+    kit.fit(BatchNormMonitor(), model=module)
+    console.seek(0)
+    assert "net.1" in console.read()

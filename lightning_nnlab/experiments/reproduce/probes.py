@@ -11,6 +11,7 @@ from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from lightning_nnlab import functional as F
+from lightning_nnlab.functional._files import load_weights
 from lightning_nnlab.nn import ACTIVATIONS
 from lightning_nnlab.optim import LearnedOptimizer
 
@@ -81,7 +82,7 @@ class Pretrained(Callback):
 
     @torch.no_grad()
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        saved = torch.load(self.path)["state_dict"]
+        saved = load_weights(self.path)["state_dict"]
         for name, weight in pl_module.named_parameters():
             if weight.ndim == 4:
                 weight.copy_(saved[name] * weight.norm() / saved[name].norm())

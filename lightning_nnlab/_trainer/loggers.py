@@ -1,0 +1,123 @@
+"""One adapter for each logger. They are matched by class name, since each namespace has its own classes."""
+
+import io
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+class Adapter:
+    """Any logger takes scalars."""
+
+    shows_pictures: ClassVar[bool] = False
+    uploads: ClassVar[bool] = False
+    """Whether what it is given may leave this machine."""
+
+    def __init__(self, logger: Any) -> None:
+        self.logger = logger
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        self.logger.log_metrics(dict(values), step=step)
+
+    def image(self, tag: str, picture: "Image", step: int) -> None:
+        pass
+
+    def text(self, tag: str, plain: str, markdown: str, step: int) -> None:
+        pass
+
+    def dashboard(self, sections: Mapping[str, Mapping[str, list[str]]]) -> None:
+        pass
+
+    def folder(self) -> str | None:
+        """The folder that it keeps for this run alone."""
+        return None
+
+    def run_id(self) -> Any:
+        return self.logger.version if self.uploads else None
+
+
+class _CSV(Adapter):
+    def folder(self) -> str:
+        return str(self.logger.log_dir).rstrip("/")
+
+
+class _TensorBoard(_CSV):
+    shows_pictures = True
+
+    def image(self, tag: str, picture: "Image", step: int) -> None:
+        """`add_image` would spend five times as long, on conversions and compression."""
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        picture.save(png := io.BytesIO(), "PNG", compress_level=1)
+        encoded = Summary.Image(
+            width=picture.width, height=picture.height, encoded_image_string=png.getvalue()
+        )
+        summary = Summary(value=[Summary.Value(tag=tag, image=encoded)])
+        self.logger.experiment._get_file_writer().add_summary(summary, step)
+
+    def text(self, tag: str, plain: str, markdown: str, step: int) -> None:
+        self.logger.experiment.add_text(tag, markdown, step)
+
+    def dashboard(self, sections: Mapping[str, Mapping[str, list[str]]]) -> None:
+        self.logger.experiment.add_custom_scalars(
+            {
+                name: {title: ["Multiline", tags] for title, tags in charts.items()}
+                for name, charts in sections.items()
+            }
+        )
+
+
+class _Wandb(Adapter):
+    shows_pictures = uploads = True
+
+    def image(self, tag: str, picture: "Image", step: int) -> None:
+        self.logger.log_image(tag, [picture.convert("RGB")], step=step)
+
+    def text(self, tag: str, plain: str, markdown: str, step: int) -> None:
+        self.logger.log_text(
+            tag, columns=["summary"], data=[[line] for line in plain.splitlines()], step=step
+        )
+
+
+class _MLflow(Adapter):
+    shows_pictures = uploads = True
+
+    def scalars(self, values: Mapping[str, float], step: int) -> None:
+        """Lightning warns of any other character, such as the colon in `block:relu`."""
+        super().scalars(
+            {re.sub(r"[^\w/. -]", "_", x, flags=re.A).rstrip("/"): values[x] for x in values}, step
+        )
+
+    def image(self, tag: str, picture: "Image", step: int) -> None:
+        client, run = self.logger.experiment, self.logger.run_id
+        client.log_image(run, picture.convert("RGB"), key=tag, step=step, synchronous=True)
+
+    def text(self, tag: str, plain: str, markdown: str, step: int) -> None:
+        self.logger.experiment.log_text(self.logger.run_id, markdown, f"{tag}.md")
+
+
+class _Comet(Adapter):
+    shows_pictures = uploads = True
+
+    def image(self, tag: str, picture: "Image", step: int) -> None:
+        self.logger.experiment.log_image(picture.convert("RGB"), name=tag, step=step)
+
+    def text(self, tag: str, plain: str, markdown: str, step: int) -> None:
+        self.logger.experiment.log_text(plain, step=step, metadata={"name": tag})
+
+
+_ADAPTERS = {
+    "CSVLogger": _CSV,
+    "TensorBoardLogger": _TensorBoard,
+    "WandbLogger": _Wandb,
+    "MLFlowLogger": _MLflow,
+    "CometLogger": _Comet,
+}
+
+
+def adapter(logger: Any) -> Adapter:
+    known = (_ADAPTERS[kind.__name__] for kind in type(logger).__mro__ if kind.__name__ in _ADAPTERS)
+    return next(known, Adapter)(logger)
