@@ -32,7 +32,7 @@ def blobs(count=96, seed=0):
 
 
 def indices_of(images):
-    return (images[:, 0, 0, 0].double() * 1024).round().long().tolist()
+    return (images[:, 0, 0, 0].cpu().double() * 1024).round().long().tolist()
 
 
 @cache
@@ -160,6 +160,11 @@ class Growing(Rounds, pl.LightningDataModule):
     pass
 
 
+def place_on_device(options):
+    """Replaced under `--device`."""
+    return options
+
+
 def trainer(*callbacks, kind=pl.Trainer, **options):
     """A quiet CPU Trainer that reloads its data each epoch and logs to a new TensorBoard folder."""
     defaults = {
@@ -173,7 +178,7 @@ def trainer(*callbacks, kind=pl.Trainer, **options):
     }
     if "logger" not in options:
         defaults["logger"] = TensorBoardLogger(tempfile.mkdtemp(dir=Path.cwd()), default_hp_metric=False)
-    return kind(**defaults | options)
+    return kind(**place_on_device(defaults | options) if kind is pl.Trainer else defaults | options)
 
 
 def fit(*callbacks, model=None, data=None, ckpt_path=None, **options):

@@ -27,6 +27,10 @@ Place = Path | Callable[[Any], Any]
 _LABEL_NAMES = ("labels", "label", "target", "targets", "y", "class", "classes", "cls")
 
 
+class Guess(tuple[Any, ...]):
+    """The path of the first of two fields that are equal in this batch. A later batch will tell them apart."""
+
+
 class NoLabels(ValueError):
     """The batch has no field that could be its labels."""
 
@@ -130,21 +134,22 @@ def find_labels(batch: Any, target: Field, positions: Sequence[Integers] = (), c
     if not candidates:
         raise NoLabels(f"found no class labels in the batch ({describe(batch)}). Name the field with target=")
     if len(candidates) > 1:
-        others = [path for path in candidates if not _is_index(numeric[path], positions, classes)]
-        # Unshuffled, the first labels may count up as the index does. Then the usual order decides.
-        candidates = others or (candidates[:1] if len(candidates) == 2 else candidates)
+        candidates = [path for path in candidates if not _are_ids(numeric[path], classes)] or candidates
+    if len(candidates) > 1:
+        others = [
+            x for x in candidates if not any(np.array_equal(numeric[x].cpu().flatten(), y) for y in positions)
+        ]
+        if not others:  # unshuffled, the first labels may count up as the index does
+            return Guess(candidates[0])
+        candidates = others
     if len(candidates) > 1:
         options = " or ".join(f"target={path[0] if len(path) == 1 else spell(path)!r}" for path in candidates)
         raise ValueError(f"more than one field of the batch could be the labels. Pass {options}")
     return candidates[0]
 
 
-def _is_index(x: Tensor, positions: Sequence[Integers], classes: int) -> bool:
-    if not is_integer(x) or not x.numel():
-        return False
-    values = x.cpu().numpy().reshape(-1)
-    is_position = any(np.array_equal(values, known) for known in positions)
-    return is_position or (0 < classes <= values.max() and len(np.unique(values)) == len(values))
+def _are_ids(x: Tensor, classes: int) -> bool:
+    return is_integer(x) and x.numel() > 0 and 0 < classes <= int(x.max()) and len(x.unique()) == x.numel()
 
 
 def _looks_like_targets(x: Tensor) -> bool:

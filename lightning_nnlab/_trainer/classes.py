@@ -66,11 +66,10 @@ def _scanned(loader: Any, target: batches.Field, ignore_index: int, head: int) -
             whole_batches = hasattr(loader.sampler, "batch_size")
             order = chunks if whole_batches else picks.tolist()
             probe = DataLoader(loader.dataset, None, sampler=order, collate_fn=loader.collate_fn)
-        place = None
         for chunk, batch in zip(chunks if order is chunks else picks[:, None].tolist(), probe, strict=True):
             try:
                 rows = datasets.rows(keys[chunk])
-                place = place or batches.find_labels(batch, target, [np.asarray(chunk), rows], head)
+                place = batches.find_labels(batch, target, [np.asarray(chunk), rows], head)
                 labels = batches.class_labels(batch, place)
             except batches.NoLabels:
                 continue

@@ -49,6 +49,10 @@ class _Idle:
     def __init__(self, real: Any) -> None:
         self._real = real
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._real)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 

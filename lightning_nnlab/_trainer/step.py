@@ -14,6 +14,10 @@ from lightning_nnlab.functional._capture import Guard
 from lightning_nnlab.functional.gradients import Share, gradient_shares, squares_by_layer
 
 
+def _raise(error: Exception) -> None:
+    raise error
+
+
 class AroundTrainingStep:
     """Runs `training_step` inside a context until closed, and so leaves out other callbacks' forward passes."""
 
@@ -27,9 +31,14 @@ class AroundTrainingStep:
         vars(self._strategy)["training_step"] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            self._guard(self._enter, stack)
+        self._guard(self._enter, stack := ExitStack())
+        try:
             return self._step(*args, **kwargs)
+        finally:
+            try:  # whether or not the monitor is still on
+                stack.close()
+            except Exception as error:
+                self._guard(_raise, error)
 
     def _enter(self, stack: ExitStack) -> None:
         context = self._context

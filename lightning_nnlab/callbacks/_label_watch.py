@@ -8,7 +8,8 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
-from lightning_nnlab._trainer import batches, classes, datasets, logits, loop, samples
+from lightning_nnlab._trainer import batches, datasets, logits, loop, samples
+from lightning_nnlab._trainer.label_places import LabelPlaces
 from lightning_nnlab.functional._capture import Guard
 from lightning_nnlab.functional._modules import select
 from lightning_nnlab.functional._visits import Table
@@ -100,7 +101,7 @@ class LabelWatch:
             self._layers = {name: x for name, x in self._layers.items() if id(x) in chosen}
         for place in [place for place, site in sites.items() if site[0] not in self._layers]:
             del sites[place]
-        self._paths: dict[int, batches.Place | str] = {}
+        self._places = LabelPlaces(tap, target, edits=False)
         self._doubts: Counter[str] = Counter()
         self._is_mixed = False
         self._misses: Counter[str] = Counter()
@@ -128,12 +129,8 @@ class LabelWatch:
             elif check and reader is not None:
                 probe = logits.Probe(self._layers, found[1], stack, self._guard, reader.site)
             self._parts.append(_Part(place, part.loader, *found, reader, probe))
-        if self._paths and all(isinstance(path, str) for path in self._paths.values()):
-            raise (
-                NoTask("no class labels")
-                if self._target is None
-                else Unusable(next(iter(self._paths.values())))
-            )
+        if reason := self._places.why_none:
+            raise NoTask("no class labels") if self._target is None else Unusable(reason)
 
     def end(self, step: int, tracker: SampleTracker) -> None:
         """After the step."""
@@ -195,16 +192,7 @@ class LabelWatch:
     def _identify(self, part: samples.Samples) -> tuple[Tensor, Tensor, Tensor | None] | None:
         """The ids, the labels, and which of them `LabelNoise` changed. `None` for a part with no labels."""
         try:
-            if part.loader not in self._paths:
-                try:
-                    target, head = (
-                        self._tap.field_in(part.loader, self._target),
-                        classes.head_width(self._tap.trainer),
-                    )
-                    self._paths[part.loader] = batches.find_labels(part.batch, target, part.positions(), head)
-                except batches.NoLabels as error:  # fine for one loader of several
-                    self._paths[part.loader] = str(error)
-            if isinstance(path := self._paths[part.loader], str):
+            if (path := self._places.of(part)) is None:
                 return None
             labels = _labels(part.batch, path)
             keys, names = part.ids(self._tap.field_in(part.loader, self._sample_id))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -180,7 +181,11 @@ class Restarting(NNLabCallback):
         sharding.reshard(trainer)
         changed = self.change(trainer, select(pl_module, self.modules))
         if kept := self.pretrained():
-            weighted = {name for name, x in named_layers(pl_module).items() if not x._modules}
+            weighted = {
+                name
+                for name, x in named_layers(pl_module).items()
+                if any(map(torch.is_tensor, x._parameters.values()))
+            }
             self.note(
                 "pretrained",
                 f"pretrained layers are left alone: {listing([x for x in kept if x in weighted], 2)}",

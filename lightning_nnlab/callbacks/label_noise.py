@@ -10,6 +10,7 @@ from pytorch_lightning import LightningModule, Trainer
 
 from lightning_nnlab._trainer import batches, classes, ranks, samples
 from lightning_nnlab._trainer.base import NNLabCallback
+from lightning_nnlab._trainer.label_places import LabelPlaces
 from lightning_nnlab.callbacks._noise_record import NO_ROWS, CorruptedLabels, NoiseRecord, as_columns, merged
 from lightning_nnlab.functional._checks import check_int
 from lightning_nnlab.functional.label_noise import Corruption, Integers, Kind
@@ -83,7 +84,7 @@ class LabelNoise(NNLabCallback):
         record = NoiseRecord(self._corruption.counted)
         self.cleanup.callback(lambda: record.settle(self.state))
         tap = self.cleanup.enter_context(samples.tap(trainer, partial(self._edit, trainer)))
-        self.run.update(tap=tap, record=record, paths={}, draws={})
+        self.run.update(tap=tap, record=record, places=LabelPlaces(tap, self.target, edits=True), draws={})
 
     def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._corruption.num_classes is None and self.state["num_classes"] is None:
@@ -94,10 +95,10 @@ class LabelNoise(NNLabCallback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        paths = self.run["paths"]
-        if paths and all(isinstance(path, str) for path in paths.values()):
-            raise ValueError(f"{self.name}: {next(iter(paths.values()))}")
-        if not paths and batch is not None:
+        places: LabelPlaces = self.run["places"]
+        if places.why_none:
+            raise ValueError(f"{self.name}: {places.why_none}")
+        if not places.saw_a_batch and batch is not None:
             self.cannot_work("the training batches did not pass through it, so their labels are still clean")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -122,18 +123,7 @@ class LabelNoise(NNLabCallback):
             raise ValueError(f"{self.name}: {error}") from None
 
     def _corrupt(self, trainer: Trainer, part: samples.Samples) -> None:
-        paths = self.run["paths"]
-        if part.loader not in paths:
-            try:
-                paths[part.loader] = batches.find_labels(
-                    part.batch,
-                    self._field(self.target, part.loader),
-                    part.positions(),
-                    classes.head_width(trainer),
-                )
-            except batches.NoLabels as error:  # fine for one loader of several
-                paths[part.loader] = str(error)
-        if isinstance(path := paths[part.loader], str):
+        if (path := self.run["places"].of(part)) is None:
             return
         try:
             true = batches.class_labels(part.batch, path).cpu().numpy()

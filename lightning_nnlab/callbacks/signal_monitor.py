@@ -211,7 +211,12 @@ class SignalMonitor(SampledMonitor):
         names = _spread(list(dict.fromkeys(x.module for x in self.profile().values() if x.kind == "layer")))
         detail = {f"gradient_norm/{name or 'model'}": by_depth[name] for name in names if name in by_depth}
         self.log_scalars(trainer, summary, detail)
-        self._report(diagnose.of_gradient(norms, by_depth))
+        # A lookup table is one input among others, and its gradient says nothing of the depth below it.
+        tables = nn.Embedding, nn.EmbeddingBag
+        trunk = {
+            name: norm for name, norm in by_depth.items() if not isinstance(self.run["all"].get(name), tables)
+        }
+        self._report(diagnose.of_gradient(norms, trunk))
 
     def _gradient_by_depth(self) -> list[tuple[SignalPoint, float]]:
         norms = self.state["gradients"]

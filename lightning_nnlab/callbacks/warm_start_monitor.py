@@ -244,7 +244,7 @@ class WarmStartMonitor(Monitor):
                 f", and the weights still correlate {figures['weight_correlation']:.2f} with its start"
             )
         evidence += ". Such a warm start tends to generalise worse than a fresh one"
-        remedy = "add ShrinkAndPerturb()"
+        remedy = "add ShrinkAndPerturb(), and train each round for as long as the first"
         if peers(trainer, ShrinkAndPerturb):
             remedy = "let ShrinkAndPerturb act on new data, with a lower shrink"
         self.report("warm_start", Finding("warm_start", subject, evidence, remedy))

@@ -86,7 +86,7 @@ class NnlabCLI(LightningCLI):
         try:
             super()._parse_ckpt_path()
         except Exception:
-            load_weights(self.run_config.ckpt_path)
+            load_weights(self.config[self.config.subcommand].ckpt_path)
             raise
 
     def before_instantiate_classes(self) -> None:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 Path = tuple[Any, ...]
-_DEEPEST = 8  # objects may refer to each other in a ring
 
 
 def children(node: Any) -> list[tuple[Any, Any]] | None:
@@ -41,14 +40,14 @@ def is_column(node: Any) -> bool:
     return any(isinstance(node[0], kind) and all(isinstance(x, kind) for x in node) for kind in (str, Real))
 
 
-def fields(batch: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Every leaf with its path. A list of plain values inside the batch is one leaf."""
-    inner = None if len(path) > _DEEPEST or (path and is_column(batch)) else children(batch)
+def fields(batch: Any, path: Path = (), above: tuple[int, ...] = ()) -> Iterator[tuple[Path, Any]]:
+    """Every leaf with its path. A list of plain values inside the batch is one leaf, as is a way back up."""
+    inner = None if id(batch) in above or (path and is_column(batch)) else children(batch)
     if inner is None:
         yield path, batch
     else:
         for key, child in inner:
-            yield from fields(child, (*path, key))
+            yield from fields(child, (*path, key), (*above, id(batch)))
 
 
 def get(batch: Any, path: Path) -> Any:
@@ -79,13 +78,15 @@ def _with(node: Any, changes: dict[Any, Any]) -> Any:
     return node
 
 
-def map_tensors(batch: Any, function: Callable[[Tensor], Any], depth: int = 0) -> Any:
+def map_tensors(batch: Any, function: Callable[[Tensor], Any], above: tuple[int, ...] = ()) -> Any:
     """A batch of the same types, with `function` applied to each tensor. The original is kept."""
     if isinstance(batch, Tensor):
         return function(batch)
-    if depth > _DEEPEST or (inner := children(batch)) is None:
+    if id(batch) in above:
+        return batch
+    if (inner := children(batch)) is None:
         return batch.clone() if hasattr(batch, "clone") else batch
-    return _with(batch, {key: map_tensors(child, function, depth + 1) for key, child in inner})
+    return _with(batch, {key: map_tensors(child, function, (*above, id(batch))) for key, child in inner})
 
 
 def tensors_in(batch: Any) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """A function mode that knows which layer is running, and steps aside for those that would otherwise run fused."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -48,13 +48,12 @@ class LayerFollower(TorchFunctionMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        try:
+        with ExitStack() as stack:
+            stack.callback(self._unhook, self._layers)
+            stack.callback(self._withdraw)
             self._hook(self._layers)
             _push_mode(self)
             yield
-        finally:
-            self._withdraw()
-            self._unhook(self._layers)
 
     def _entered(self, layer: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
         """What to do with the layer's output, if anything."""

@@ -37,7 +37,7 @@ def sample_moments(x: Tensor, centre: Tensor) -> Tensor:
     shape = (len(x), x.shape[1], -1)
     # About the running mean, a large mean does not cancel the variance in float32.
     x = x.reshape(shape).to(torch.promote_types(x.dtype, torch.float32), copy=True)
-    x.sub_(centre.to(x.dtype)[:, None])
+    x.sub_(centre.to(x.dtype).to(x.device)[:, None])
     m, q = in_float64(torch.stack([x.mean(-1), x.square_().mean(-1)]))
     return torch.stack([torch.ones_like(m), m, q, m * m, q * q, m * q]).sum(1)
 

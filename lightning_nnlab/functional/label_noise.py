@@ -112,7 +112,9 @@ def corrupt_labels(
 
 def _checked_matrix(kind: Any) -> NDArray[np.float64]:
     try:
-        matrix = torch.as_tensor(kind, dtype=torch.float64).numpy()
+        matrix = torch.as_tensor(
+            kind.cpu() if isinstance(kind, Tensor) else kind, dtype=torch.float64
+        ).numpy()
     except (TypeError, ValueError) as error:
         raise ValueError(f"kind must be a name or a square matrix of probabilities, got {kind!r}") from error
     if matrix.ndim != 2 or not 2 <= matrix.shape[0] == matrix.shape[1]:

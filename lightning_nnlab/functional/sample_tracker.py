@@ -176,6 +176,7 @@ class SampleTracker:
         return torch.searchsorted(self.ids, ids.contiguous()).clamp_(max=len(self.ids) - 1)
 
     def _columns(self, ids: Tensor | None, **absent: float) -> Sequence[Tensor]:
+        ids = None if ids is None else ids.cpu()
         if len(self.ids) and (ids is None or torch.equal(ids, self.ids)):
             return [self._table[name].clone() for name in absent]
         ids = self.ids if ids is None else ids.long()

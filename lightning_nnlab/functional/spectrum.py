@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_nnlab.functional._devices import in_float64
+
 
 class Spectrum(NamedTuple):
     """The covariance of each group of a layer's inputs, as its leading eigenpairs, in float64."""
@@ -30,7 +32,7 @@ def covariance_spectrum(
     >>> covariance_spectrum(torch.tensor([[[2.0, 0], [-2, 0], [0, 1], [0, -1]]])).variances
     tensor([[2.0000, 0.5000]], dtype=torch.float64)
     """
-    rows = rows.double()
+    rows = in_float64(rows)
     weight, mean = float(rows.shape[1]), rows.mean(1)
     factor = rows - mean[:, None]  # the scatter matrix is factorᵀ·factor
     if previous is not None:

@@ -181,3 +181,19 @@ def test_no_optimiser_is_refused():
 def test_bad_arguments(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         StepDecay(**arguments)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_an_optimiser_that_is_replaced_in_mid_fit_counts_from_then(restarts):
+    class Unfreezing(kit.Net):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.trainer.optimizers = [torch.optim.SGD(self.parameters(), 0.08, momentum=0.9)]
+
+    def scheduled(module):
+        return [optimizer := kit.sgd(module)], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+    others, spy = [ShrinkAndPerturb(when=[4])] * restarts, kit.Spy()
+    kit.fit(*others, StepDecay(2, 0.5), spy, model=Unfreezing(optimizers=scheduled), max_epochs=7)
+    expected = [0.05, 0.08, 0.08, 0.04, *([0.08, 0.08, 0.04] if restarts else [0.04, 0.02, 0.02])]
+    assert spy.first_rates() == pytest.approx(expected)

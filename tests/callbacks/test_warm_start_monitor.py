@@ -156,7 +156,7 @@ def test_damage_is_found_after_a_fitted_round_and_not_after_a_shrink(seed, epoch
         logger=False,
     )
     assert [(x.kind, x.remedy) for x in monitor.findings] == [
-        ("warm_start", "add ShrinkAndPerturb()")
+        ("warm_start", "add ShrinkAndPerturb(), and train each round for as long as the first")
     ] * damaged
 
 

@@ -28,6 +28,7 @@ def seed_everything(seed=0):
 def random_state():
     return (
         torch.get_rng_state().tolist(),
+        torch.sim.get_rng_state().tolist() if hasattr(torch, "sim") else None,
         random.getstate(),
         np.random.get_state()[1].tolist(),
         np.random.get_state()[2],
@@ -44,17 +45,17 @@ def assert_identical(actual, expected):
     assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def assert_same_state(actual, expected, where="state"):
+def assert_same_state(actual, expected, where="state", **tolerance):
     if isinstance(expected, dict):
         assert actual.keys() == expected.keys(), where
         for key in expected:
-            assert_same_state(actual[key], expected[key], f"{where}.{key}")
+            assert_same_state(actual[key], expected[key], f"{where}.{key}", **tolerance)
     elif isinstance(expected, (list, tuple)):
         assert len(actual) == len(expected), where
         for index, (a, b) in enumerate(zip(actual, expected, strict=True)):
-            assert_same_state(a, b, f"{where}[{index}]")
+            assert_same_state(a, b, f"{where}[{index}]", **tolerance)
     elif isinstance(expected, (torch.Tensor, float)):
-        assert_close(actual, expected, equal_nan=True, msg=lambda message: f"{where}: {message}")
+        assert_close(actual, expected, equal_nan=True, msg=lambda message: f"{where}: {message}", **tolerance)
     else:
         assert actual == expected, where
 
@@ -88,7 +89,7 @@ def assert_at_work(callbacks, tags, unmeasured=()):
     """Each callback logged a summary, and none gave up."""
     for callback in callbacks:
         if type(callback).__name__ in unmeasured:
-            assert any(finding.kind == "not_measured" for finding in callback.findings), callback
+            assert not callback.active and not callback.findings, callback
             continue
         assert any(tag.startswith(f"{callback.group}/") for tag in tags), f"{callback.name} logged nothing"
         for finding in getattr(callback, "findings", []):
@@ -167,6 +168,16 @@ def resumes_exactly(make):
         assert_same_state([x.state_dict() for x in again], [x.state_dict() for x in callbacks])
 
 
+def keeps_its_results_through_a_test(make):
+    """`validate` with the best checkpoint, or with another module, leaves the fit's results as they were."""
+    callbacks, saver = make(), ModelCheckpoint(monitor="val_loss", mode="max")
+    trainer = kit.fit(*callbacks, saver)
+    before = copy.deepcopy([callback.state_dict() for callback in callbacks])
+    trainer.validate(datamodule=kit.Growing(), ckpt_path="best", verbose=False)
+    trainer.validate(kit.Net(seed=1), kit.Growing(), verbose=False)
+    assert_same_state([callback.state_dict() for callback in callbacks], before)
+
+
 def leaves_nothing_behind(make):
     """After success, and after an exception or Ctrl-C in the middle of a watched step or a validation."""
     endings = [
@@ -238,6 +249,7 @@ PROMISES = [
     is_never_silent,
     survives_divergence,
     resumes_exactly,
+    keeps_its_results_through_a_test,
     leaves_nothing_behind,
     is_readable,
 ]

@@ -1,6 +1,7 @@
 """What each process of `test_ranks.py` runs. One launch covers every strategy, as starting processes is slow."""
 
 import os
+import socket
 import warnings
 from datetime import timedelta
 from functools import partial
@@ -13,6 +14,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from pytorch_lightning.utilities import rank_zero_only
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
@@ -242,12 +244,23 @@ def scenarios(root, rank, world):
     yield "gathered", gathered
 
 
-def main(root, rank, world):
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def join(rank, world, port):
+    """Meet the other ranks on loopback, through the kind of store that Lightning's own launch makes."""
+    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+    rank_zero_only.rank = rank
+    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", timedelta(minutes=2), world, rank)
+
+
+def main(root, rank, world, port):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     root = Path(root)
     os.chdir(root)
     if world > 1:
-        os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
-        dist.init_process_group("gloo", f"file://{root}/store", timedelta(minutes=5), world, rank)
+        join(rank, world, port)
     torch.save(dict(scenarios(root, rank, world)), root / f"rank{rank}.pt")

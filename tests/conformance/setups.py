@@ -50,7 +50,7 @@ class Setup:
     events: int = 2
     """How many times the data arrives."""
     unmeasured: tuple = ()
-    """Monitors that must say that they have nothing to measure here."""
+    """Monitors that do not apply here."""
     unused: tuple = ()
     """Interventions that have nothing to act on here."""
     exact: bool = True

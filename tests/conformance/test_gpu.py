@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from lightning_nnlab.functional import corrupt_labels
 from tests import kit
 from tests.conformance import promises
-from tests.conformance.catalogue import CALLBACKS, build
+from tests.conformance.catalogue import CALLBACKS, MONITORS, build
 from tests.conformance.ranks_worker import Launched, on_two_ranks, still
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]
@@ -34,6 +34,25 @@ def test_an_event_gives_the_weights_that_it_gives_on_a_cpu():
     for accelerator, module in modules.items():
         kit.fit(*build("ShrinkAndPerturb"), model=module, accelerator=accelerator, devices=1)
     torch.testing.assert_close(*(dict(module.named_parameters()) for module in modules.values()))
+
+
+def test_the_monitors_leave_an_rnns_dropout_as_it_was():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = (
+                nn.LSTM(6, 16, 2, dropout=0.5, batch_first=True),
+                nn.Linear(16, kit.CLASSES),
+            )
+
+        def forward(self, x):
+            return self.head(self.lstm(x[:, 0])[0][:, -1])
+
+    modules = [kit.Net(Recurrent), kit.Net(Recurrent)]
+    for module, names in zip(modules, ([], MONITORS), strict=True):
+        promises.seed_everything()
+        kit.fit(*build(*names), model=module, accelerator="cuda", devices=1)
+    torch.testing.assert_close(*map(kit.weights, modules))
 
 
 def _rank(rank, folder, strategy, precision):

@@ -15,8 +15,8 @@ every_strategy = pytest.mark.parametrize("strategy", ranks_worker.STRATEGIES)
 NOISY = corrupt_labels(kit.blobs().tensors[1], 0.3).tolist()
 
 
-def _start(rank, root, world):
-    ranks_worker.main(root, rank, world)
+def _start(rank, root, world, port):
+    ranks_worker.main(root, rank, world, port)
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def runs(tmp_path_factory):
     found = {}
     for world in (1, 2, 3):
         root = tmp_path_factory.mktemp(f"world{world}")
-        mp.start_processes(_start, (str(root), world), world, start_method="fork")
+        mp.start_processes(_start, (str(root), world, ranks_worker.free_port()), world, start_method="fork")
         found[world] = [torch.load(root / f"rank{rank}.pt", weights_only=False) for rank in range(world)]
         found[world, "root"] = root
     return found

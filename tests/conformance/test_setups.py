@@ -22,6 +22,16 @@ from tests.conformance import promises
 from tests.conformance.catalogue import ARGUMENTS, CALLBACKS, INTERVENTIONS, MONITORS, build
 from tests.conformance.setups import SETUPS, UnifiedData, UnifiedNet
 
+MARKS = {
+    "precision_64": pytest.mark.not_simulated("MPS has no float64", "mps"),
+    "precision_fp16_with_a_scaler": pytest.mark.not_simulated(
+        "torch's scaler looks for the real device's name", "mps"
+    ),
+    "torchvision_vit": pytest.mark.not_simulated(
+        "torch's fused attention looks for the real device's name", "mps"
+    ),
+}
+
 
 def run(name, names):
     promises.seed_everything()
@@ -47,7 +57,7 @@ def logged_tags(trainer):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in SETUPS])
 def test_all_callbacks_work_in(name):
     unwatched, plain, *_ = run(name, INTERVENTIONS)
     random_state = promises.random_state()
@@ -220,6 +230,7 @@ def compile_and_run(module, **options):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.not_simulated("the simulator has no compiler")
 @pytest.mark.parametrize("how", [compile_whole, compile_part, compile_in_place, compile_and_run])
 def test_compiled(how):
     """The figures are those of an uncompiled run, from no more graphs than compiling alone builds."""

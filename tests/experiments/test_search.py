@@ -163,3 +163,15 @@ def test_the_example_search_runs():
     ]
     study = search([*configs, "--search.trials=1", "--trainer.max_epochs=1", "--trainer.accelerator=cpu"])
     assert study.best_value > 0.3
+
+
+@pytest.mark.parametrize("cut", [1, 20])
+def test_a_journal_that_is_cut_off_is_named_and_left_as_it_is(cut):
+    command = ["search", *arguments({"model.lr": [0.1, 0.2]})]
+    cli.main(command)
+    (journal := FOLDER / "study.log").write_bytes(damaged := journal.read_bytes()[:-cut])
+    with pytest.raises(SystemExit, match=r"study\.log is cut off or damaged at line \d+"):
+        cli.main(command)
+    assert journal.read_bytes() == damaged
+    journal.write_bytes(damaged[: damaged.rindex(b"\n") + 1])
+    cli.main(command)

@@ -86,8 +86,10 @@ def test_a_trainer_shows_it_only_training_data_and_resumes_it():
     assert_close(kit.weights(fit(ckpt_path="saved/epoch=0.ckpt")), kit.weights(whole), atol=0, rtol=0)
 
 
+# Gloo's threads stop only when the group is freed. One that is still letting go of a tensor as Python exits aborts
+# the process. DDP holds the group, and so do the default arguments of `torch.distributed.nn`, if DDP imports that.
 EACH_RANK = """
-import pathlib, sys, torch
+import pathlib, sys, weakref, torch, torch.distributed.nn
 from lightning_nnlab.nn import PreBias
 
 rank, store = int(sys.argv[1]), pathlib.Path("store").absolute().as_uri()
@@ -97,7 +99,10 @@ model = torch.nn.parallel.DistributedDataParallel(layer)
 for x in torch.load("batches.pt"):
     model(x[:1] if rank else x[1:]).sum().backward()  # unequal shares
     torch.save(layer.mean, f"{rank}-{int(layer.count)}.pt")
+group = weakref.ref(torch.distributed.group.WORLD)
+del model
 torch.distributed.destroy_process_group()
+assert group() is None
 """
 
 

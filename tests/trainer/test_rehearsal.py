@@ -1,17 +1,29 @@
 """Drawing batches and rehearsing steps, through the three callbacks that do so."""
 
+import copy
+import itertools
 from collections import defaultdict
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Sampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    Sampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
 from torchmetrics import MeanMetric
 
-from lightning_nnlab import AlignedInit, RecalibrateBatchNorm, WarmStartMonitor
+from lightning_nnlab import AlignedInit, LabelNoise, RecalibrateBatchNorm, WarmStartMonitor
 from lightning_nnlab._trainer import drawing
+from lightning_nnlab.functional import _preserve
 from tests import kit
 from tests.conformance import promises
 from tests.conformance.catalogue import MONITORS, build
@@ -186,3 +198,124 @@ def test_a_step_that_takes_the_iterator_is_refused():
             kit.fit(callback, model=Own())
     kit.fit(monitor := WarmStartMonitor(), model=Own(), max_epochs=1)
     assert "dataloader_iter" in str(monitor.findings[0])
+
+
+GLOBAL_GENERATOR = np.random.default_rng(0)
+
+
+class Shadow:
+    """An average in the style of torch_ema: a plain object, whose tensors the module does not know of."""
+
+    def __init__(self, net):
+        self.weights, self.updates = [p.detach().clone() for p in net.parameters()], 0
+
+    def update(self, net):
+        self.updates += 1
+        torch._foreach_lerp_(self.weights, [p.detach() for p in net.parameters()], 1 / (1 + self.updates))
+
+
+class Averager(pl.Callback):
+    def on_fit_start(self, trainer, module):
+        self.average = AveragedModel(module.net)
+
+
+class Teaching(kit.Net):
+    """Every way of keeping a teacher, each updated in the step."""
+
+    def __init__(self):
+        super().__init__()
+        self.trainable, self.hidden, self.shadow = (
+            copy.deepcopy(self.net),
+            [copy.deepcopy(self.net)],
+            Shadow(self.net),
+        )
+
+    def loss(self, batch):
+        for teacher in (self.trainable, self.hidden[0]):
+            for slow, fast in zip(teacher.parameters(), self.net.parameters(), strict=True):
+                slow.data.lerp_(fast.data, 0.1 * GLOBAL_GENERATOR.random())
+        self.shadow.update(self.net)
+        self.trainer.callbacks[0].average.update_parameters(self.net)
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.99
+        self.net[0].weight.data.clamp_(-0.3, 0.3)
+        return super().loss(batch) + F.mse_loss(self(batch[0]), self.hidden[0](batch[0]).detach())
+
+    def validation_step(self, *_):
+        pass
+
+
+@pytest.mark.parametrize("copied_bytes", [2**26, 0], ids=["copied", "copied on write"])
+def test_teachers_averages_and_private_generators_are_put_back(copied_bytes, monkeypatch):
+    monkeypatch.setattr(_preserve, "_COPIED_BYTES", copied_bytes)
+    monkeypatch.setattr(_preserve, "_SMALL_BYTES", 64)
+    outcomes = []
+    for callbacks in ([], [WarmStartMonitor(every_n_train_steps=2), RecalibrateBatchNorm(), LabelNoise(0.0)]):
+        promises.seed_everything()
+        GLOBAL_GENERATOR.bit_generator.state = np.random.default_rng(0).bit_generator.state
+        generator, calls = torch.Generator().manual_seed(0), 0
+
+        def collate(samples, generator=generator):
+            nonlocal calls
+            calls += 1
+            x, y = default_collate(samples)
+            return x + torch.randn(x.shape, generator=generator) / calls, y
+
+        module, data = (
+            Teaching(),
+            kit.Growing(build=lambda x, collate=collate: DataLoader(x, 16, collate_fn=collate)),
+        )
+        promises.assert_at_work(
+            callbacks, kit.scalars(kit.fit(held := Averager(), *callbacks, model=module, data=data))
+        )
+        copies = [kit.weights(module.hidden[0]), module.shadow.weights, list(held.average.parameters())]
+        outcomes.append([list(module.parameters()), copies, module.shadow.updates, calls])
+    promises.assert_identical(*outcomes)
+
+
+def test_large_weights_are_copied_only_if_they_are_written_to(monkeypatch):
+    monkeypatch.setattr(_preserve, "_COPIED_BYTES", 0)
+    net, copied, original = (
+        nn.Sequential(nn.Linear(200, 200), nn.Linear(200, 300)),
+        [],
+        _preserve.Snapshot._copy,
+    )
+    monkeypatch.setattr(
+        _preserve.Snapshot, "_copy", lambda self, x: copied.append(x.shape) or original(self, x)
+    )
+    before = kit.weights(net)
+    with _preserve.Snapshot(net):
+        net(torch.ones(200))
+        net[1].weight.data[5].zero_()
+    assert [shape for shape in copied if len(shape) == 2] == [(300, 200)]
+    promises.assert_identical(kit.weights(net), before)
+
+
+def test_a_step_that_reads_an_iterator_of_its_own_is_not_run_again():
+    class SemiSupervised(kit.Net):
+        def loss(self, batch):
+            return super().loss(batch) * (1 + next(self.extra) / 100)
+
+    outcomes = []
+    for callbacks in ([], [WarmStartMonitor()]):
+        module = SemiSupervised()
+        module.extra = itertools.count()
+        with kit.our_warnings() as said:
+            kit.fit(*callbacks, model=module)
+        outcomes.append(kit.weights(module))
+    promises.assert_identical(*outcomes)
+    assert len(said) == 1 and "an iterator of its own (extra)" in said[0]
+
+
+def test_a_pass_that_runs_out_of_memory_is_not_tried_again_with_autograd():
+    class Hungry(kit.Net):
+        attempts = []  # noqa: RUF012
+
+        def loss(self, batch):
+            if "manual_backward" in vars(self):
+                self.attempts.append(torch.is_grad_enabled())
+                raise RuntimeError("MPS backend out of memory")
+            return super().loss(batch)
+
+    with pytest.raises(RuntimeError, match="out of memory"):
+        kit.fit(RecalibrateBatchNorm(exact=False), model=Hungry())
+    assert Hungry.attempts == [False]

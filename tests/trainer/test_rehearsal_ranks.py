@@ -1,8 +1,7 @@
 """Recalibration, aligned initialisation and the warm-start figures on two real processes, against one."""
 
-import os
+import itertools
 import warnings
-from datetime import timedelta
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from lightning_nnlab import AlignedInit, RecalibrateBatchNorm, WarmStartMonitor
+from lightning_nnlab import AlignedInit, RecalibrateBatchNorm, Retrain, WarmStartMonitor
 from lightning_nnlab.functional import recalibrate_batch_norm
 from tests import kit
 from tests.conformance import promises, ranks_worker
@@ -34,10 +33,41 @@ def fit(folder, world, strategy):
     return result["metrics"], {name: x for name, x in saved.items() if x.is_floating_point()}
 
 
-def work(rank, root):
+class Communicating(kit.Net):
+    """A collective in the loss, as detectors have, or before the layers, as MoCo's shuffle is."""
+
+    early = False
+
+    def loss(self, batch):
+        if self.early and dist.is_initialized():
+            self.all_gather(torch.ones(1))
+        loss = super().loss(batch) + super().loss((batch[0].flip(2), batch[1]))
+        if dist.is_initialized():
+            dist.all_reduce(torch.ones(1))
+        return loss
+
+
+def fit_communicating(folder, world):
+    found = {}
+    for early, exact in itertools.product((False, True), repeat=2):
+        module = Communicating(optimizers=ranks_worker.still)
+        module.early, data = early, kit.Growing((24, 72), build=lambda x: DataLoader(x, 24))
+        callbacks = [
+            AlignedInit(),
+            RecalibrateBatchNorm(exact=exact),
+            WarmStartMonitor(),
+            Retrain(modules="net.1"),
+        ]
+        ranks_worker.fit(
+            folder, world, "ddp", callbacks, model=module, data=data, max_epochs=2, limit_val_batches=0
+        )
+        found[early, exact] = {name: x for name, x in kit.weights(module).items() if x.is_floating_point()}
+    return found
+
+
+def work(rank, root, port):
     warnings.simplefilter("ignore")
-    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
-    dist.init_process_group("gloo", f"file://{root}/store", timedelta(minutes=5), 2, rank)
+    ranks_worker.join(rank, 2, port)
     found = {}
     for split in (90, 96):
         for exact in (True, False):
@@ -47,13 +77,14 @@ def work(rank, root):
     with pytest.raises(RuntimeError, match="Kernel size"):
         recalibrate_batch_norm(net := kit.Net().net, [X[:, :, :2] if rank else X])
     found["failed"] = kit.weights(net)
+    found["communicating"] = fit_communicating(root / "communicating", 2)
     torch.save(found | {x: fit(root / x, 2, x) for x in STRATEGIES}, root / f"{rank}.pt")
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     root = tmp_path_factory.mktemp("rehearsal")
-    mp.start_processes(work, (root,), 2, start_method="fork")
+    mp.start_processes(work, (root, ranks_worker.free_port()), 2, start_method="fork")
     return [torch.load(root / f"{rank}.pt") for rank in range(2)]
 
 
@@ -68,6 +99,12 @@ def test_ranks_with_more_fewer_or_no_batches_end_alike(ranks, split, exact):
 def test_a_failure_on_one_rank_changes_none(ranks):
     for rank in ranks:
         promises.assert_identical(rank["failed"], kit.weights(kit.Net().net))
+
+
+def test_a_step_with_collectives_and_uneven_batches_gives_what_one_process_gives(ranks, tmp_path):
+    expected = fit_communicating(tmp_path, 1)
+    for rank in ranks:
+        assert_close(rank["communicating"], expected, rtol=1e-3, atol=1e-4)
 
 
 def test_the_callbacks_give_what_one_process_gives(ranks, tmp_path):

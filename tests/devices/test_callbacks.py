@@ -1,0 +1,74 @@
+"""Each callback logs on the device what it logs on the CPU, and does not wait for the device on ordinary steps."""
+
+import numpy as np
+import pytest
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_nnlab import RecalibrateBatchNorm
+from lightning_nnlab._trainer import drawing
+from tests import kit
+from tests.conformance import promises
+from tests.conformance.catalogue import CALLBACKS, build
+from tests.conformance.setups import SETUPS
+
+OPTIONS = {
+    "MemorizationMonitor": {"critical_sample_radius": 0.1},
+    "RecalibrateBatchNorm": {"compare": "val_loss"},
+}
+
+
+def wide():
+    """Large enough that the monitors take samples of its weights and activations."""
+    body = nn.Conv2d(1, 32, 3, bias=False), nn.BatchNorm2d(32), nn.ReLU(), nn.Flatten()
+    return nn.Sequential(*body, nn.Linear(512, 160), nn.Tanh(), nn.Linear(160, kit.CLASSES))
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_a_fit_and_a_resume_log_what_they_log_on_the_cpu(name):
+    logs = []
+    for folder, place in (("cpu", {"strategy": "auto"}), ("device", {})):
+        saver = ModelCheckpoint(folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+        for others, path in (([saver], None), ([], f"{folder}/epoch=2.ckpt")):
+            with kit.our_warnings() as said:
+                trainer = kit.fit(
+                    *build(name, **OPTIONS), *others, model=kit.Net(wide), ckpt_path=path, **place
+                )
+            assert not said
+            logs.append(kit.scalars(trainer))
+    for expected, found in zip(logs[:2], logs[2:], strict=True):
+        assert found.keys() == expected.keys() and any("/" in tag for tag in found)
+        for tag in expected:
+            assert found[tag] == pytest.approx(expected[tag], rel=1e-3, abs=1e-5, nan_ok=True), tag
+
+
+def test_no_wait_on_steps_that_log_nothing(ledger, request):
+    if request.config.getoption("device") == "mps":
+        pytest.skip("the same code runs")
+    totals = []
+    count = kit.hook(
+        "on_train_batch_start", lambda *_: totals.append(sum(n for x, n in ledger.waits.items() if x[0]))
+    )
+    callbacks = [kind(0.2) if name == "LabelNoise" else kind() for name, kind in CALLBACKS.items()]
+    kit.fit(count, *callbacks, data=DataLoader(kit.blobs(), 4), max_epochs=1)
+    assert totals[0] > 0 and not np.diff(totals)[10:-1].any()
+
+
+def test_a_streams_batches_wait_on_the_host_when_the_device_is_full(monkeypatch):
+    def fit():
+        promises.seed_everything()
+        setup, held = SETUPS["iterable_dataset"](), []
+        callback = RecalibrateBatchNorm()
+        note = kit.hook(
+            "on_train_epoch_end", lambda *_: held.append(callback.run["recent"].batches()[0]["image"])
+        )
+        kit.fit(callback, note, model=setup.model, data=setup.data, max_epochs=2)
+        return kit.weights(setup.model), held[-1].device
+
+    roomy = fit()
+    monkeypatch.setattr(drawing, "spare_memory", lambda device, wanted: 0)
+    full = fit()
+    promises.assert_identical(full[0], roomy[0])
+    assert full[1] == torch.device("cpu") != roomy[1]
