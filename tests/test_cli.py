@@ -84,8 +84,7 @@ def test_images_added_before_a_resume_are_new_data_and_labels_stay_put():
         rows = cli.datamodule.train_dataset(0).indices
         return {samples[rows[position]][0] for position in cli.trainer.callbacks[1].corrupted().index}
 
-    with pytest.warns(UserWarning, match="without an event"):
-        first = build_cli(["fit", *config, "--trainer.max_epochs=1"], run=True)
+    first = build_cli(["fit", *config, "--trainer.max_epochs=1"], run=True)
     for number in range(20):
         Image.new("L", (8, 8)).save(f"photos/día/0-new-{number}.png")
     second = build_cli(["fit", *config, "--trainer.max_epochs=2", "--ckpt_path", checkpoint(0)], run=True)

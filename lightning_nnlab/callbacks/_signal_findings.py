@@ -12,7 +12,6 @@ from lightning_nnlab.functional.signal_propagation import SignalPoint
 _EXPLODED_LEVEL, _EXPLODED_GROWTH = 1e4, 1e3
 _VANISHED_LEVEL, _VANISHED_DECAY = 1e-5, 1e-4
 _GRADIENT_EXPLODED, _GRADIENT_VANISHED = 1e3, 1e-4
-_NEARLY_ALL = 0.9  # in a few small batches, a healthy layer leaves many of its units off
 _OVERFLOW = "lower the learning rate, clip gradients, or look for NaN in the inputs and the loss"
 _SCALE = "add normalisation, or start residual branches at zero with lightning_nnlab.nn.SkipInit"
 _GAIN = "initialise with the activation's gain, or add normalisation or residual connections"
@@ -57,7 +56,7 @@ def of_units(points: Sequence[SignalPoint], threshold: float, min_samples: int) 
         "too_few_samples": finding(
             "too_few_samples",
             "silent",
-            [] if over("dead") else undecided(points, max(threshold, _NEARLY_ALL)),
+            [] if over("dead") else undecided(points, threshold),
             f"were off lately, but for fewer than the {min_samples} samples that would show them dead",
             "train for more steps, or lower min_samples, to settle it",
         ),

@@ -19,7 +19,7 @@ from lightning_nnlab._trainer.step import AroundTrainingStep, StepGradient
 from lightning_nnlab.callbacks import _signal_findings as diagnose
 from lightning_nnlab.functional._capture import Capture
 from lightning_nnlab.functional._checks import check_int, check_number
-from lightning_nnlab.functional._modules import Selector, listing, network_layers
+from lightning_nnlab.functional._modules import Selector, network_layers
 from lightning_nnlab.functional._signal_trace import SignalTrace
 from lightning_nnlab.functional.gradients import norms_by_layer
 from lightning_nnlab.functional.signal_propagation import SignalPoint, describe
@@ -119,13 +119,6 @@ class SignalMonitor(SampledMonitor):
         counts, doubtful = (
             self.state["follow_ups"],
             {x.name for x in diagnose.undecided(points, self.threshold)},
-        )
-        unsettled = f"too few samples to tell whether units of {listing(sorted(doubtful), 2)} are dead"
-        self.note(
-            "undecided",
-            unsettled
-            if doubtful and not {"dead", "too_few_samples"} & self.state["findings"].keys()
-            else None,
         )
         for name in dict.fromkeys([*counts, *sorted(doubtful)]):
             counts[name] = max(0, counts.get(name, _FOLLOW_UP_STEPS + 1) - 1) if name in doubtful else 0
