@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lightning_nnlab import MemorizationMonitor
 from tests import kit
-from tests.callbacks.test_recommended import adam, transformer
+from tests.test_recommended import adam, transformer
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

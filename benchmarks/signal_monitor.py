@@ -16,8 +16,8 @@ import torch
 from torchvision.models import VisionTransformer
 
 from benchmarks._cifar import Classifier, fit, loader, read
-from lightning_nnlab.callbacks.signal_monitor import SignalMonitor
-from lightning_nnlab.functional.signal_propagation import signal_profile
+from lightning_nnlab._methods.signal.monitor import SignalMonitor
+from lightning_nnlab._methods.signal.profile import signal_profile
 from lightning_nnlab.models.networks import mlp, reference_resnet
 from lightning_nnlab.nn import ResidualNetwork
 

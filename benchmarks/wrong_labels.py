@@ -27,8 +27,8 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
 from lightning_nnlab import MemorizationMonitor
+from lightning_nnlab._methods.labels.tracker import SampleTracker
 from lightning_nnlab.functional import corrupt_labels
-from lightning_nnlab.functional.sample_tracker import SampleTracker
 from lightning_nnlab.models.networks import mlp, reference_resnet
 
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_nnlab._trainer.namespaces import LightningDataModule
-from lightning_nnlab.functional._checks import check_choice, check_int
-from lightning_nnlab.functional._random import keyed_generator
+from lightning_nnlab._lightning.namespaces import LightningDataModule
+from lightning_nnlab._torch.checks import check_choice, check_int
+from lightning_nnlab._torch.random_state import keyed_generator
 
 _DIGIT_ROWS = {"train": slice(0, 900), "val": slice(900, 1300), "test": slice(1300, None)}
 

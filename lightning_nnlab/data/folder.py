@@ -8,9 +8,9 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lightning_nnlab._torch.checks import check_int
 from lightning_nnlab.data.image_data import ImageData, Part
 from lightning_nnlab.data.image_files import FileImages, find_images, subfolders
-from lightning_nnlab.functional._checks import check_int
 
 _SPLIT_FOLDERS = {
     "train": ("train", "training"),

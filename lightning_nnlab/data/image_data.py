@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Subset
 
-from lightning_nnlab._trainer.namespaces import LightningDataModule
+from lightning_nnlab._lightning.namespaces import LightningDataModule
+from lightning_nnlab._torch.checks import check_bool, check_int, check_number
 from lightning_nnlab.data.images import Images, collate
-from lightning_nnlab.functional._checks import check_bool, check_int, check_number
 
 
 def lot(purpose: str, name: object) -> float:

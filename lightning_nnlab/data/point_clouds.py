@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from lightning_nnlab._torch.checks import check_int, check_number
 from lightning_nnlab.data.regression import TensorData
-from lightning_nnlab.functional._checks import check_int, check_number
-from lightning_nnlab.functional.rotation import to_rotation
+from lightning_nnlab.nn._rotation import to_rotation
 
 # A toy aeroplane, as the ends of its struts: fuselage, two swept wings, and fin. No rotation maps it to itself.
 _STRUTS = (

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_nnlab._trainer.namespaces import LightningDataModule
-from lightning_nnlab.functional._checks import check_int, check_number
+from lightning_nnlab._lightning.namespaces import LightningDataModule
+from lightning_nnlab._torch.checks import check_int, check_number
 
 
 class _Rows(TensorDataset):

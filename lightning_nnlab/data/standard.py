@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from lightning_nnlab._torch.checks import check_bool, check_choice
 from lightning_nnlab.data.image_data import ImageData, Part, lot
 from lightning_nnlab.data.images import TensorImages
-from lightning_nnlab.functional._checks import check_bool, check_choice
 
 
 class DigitsData(ImageData):

@@ -14,11 +14,11 @@ from pytorch_lightning.loggers import TensorBoardLogger
 from tqdm import tqdm
 
 from lightning_nnlab import LabelNoise, Retrain, ShrinkAndPerturb
-from lightning_nnlab._trainer.namespaces import Callback
+from lightning_nnlab._lightning.namespaces import Callback
+from lightning_nnlab._torch.checks import check_int
 from lightning_nnlab.data import ImageData
 from lightning_nnlab.experiments.report import Comparison, Run
 from lightning_nnlab.experiments.runner import NnlabCLI, only_warnings
-from lightning_nnlab.functional._checks import check_int
 
 
 class _StartOver(Callback):

@@ -15,7 +15,7 @@ from jsonargparse import Namespace
 from pytorch_lightning.cli import ArgsType, LightningCLI
 
 import lightning_nnlab
-from lightning_nnlab.functional._files import load_weights
+from lightning_nnlab._torch.files import load_weights
 
 _FROM_DATA = ("num_classes", "image_shape")
 _NOISE = (

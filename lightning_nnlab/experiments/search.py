@@ -22,9 +22,9 @@ from pytorch_lightning.cli import ArgsType, LightningArgumentParser
 from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-from lightning_nnlab._trainer.namespaces import Callback
+from lightning_nnlab._lightning.namespaces import Callback
+from lightning_nnlab._torch.checks import check_int
 from lightning_nnlab.experiments.runner import NnlabCLI, only_warnings
-from lightning_nnlab.functional._checks import check_int
 
 if TYPE_CHECKING:
     import optuna

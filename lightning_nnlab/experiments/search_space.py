@@ -10,7 +10,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from lightning_nnlab.functional._checks import check_number
+from lightning_nnlab._torch.checks import check_number
 
 MAX_TRIALS = 10_000
 

@@ -14,8 +14,8 @@ from torchmetrics import Metric
 from torchmetrics.classification import MulticlassAccuracy
 
 from lightning_nnlab import nn as layers
-from lightning_nnlab._trainer.namespaces import LightningModule
-from lightning_nnlab.functional._checks import check_bool, check_choice, check_int, check_number
+from lightning_nnlab._lightning.namespaces import LightningModule
+from lightning_nnlab._torch.checks import check_bool, check_choice, check_int, check_number
 from lightning_nnlab.models import networks
 from lightning_nnlab.models.schedule import SHAPES, RoundSchedule
 from lightning_nnlab.models.torchvision_networks import (

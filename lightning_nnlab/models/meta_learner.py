@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_nnlab._trainer.namespaces import LightningModule
-from lightning_nnlab.functional._checks import check_choice, check_int, check_number
-from lightning_nnlab.functional._random import borrowed_rng
+from lightning_nnlab._lightning.namespaces import LightningModule
+from lightning_nnlab._torch.checks import check_choice, check_int, check_number
+from lightning_nnlab._torch.random_state import borrowed_rng
 from lightning_nnlab.nn import MLP
 from lightning_nnlab.optim import CoordinateLSTM, LearnedOptimizer
 from lightning_nnlab.optim.learned import CHECKPOINT_KEY

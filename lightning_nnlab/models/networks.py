@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._checks import check_bool, check_int
+from lightning_nnlab._torch.checks import check_bool, check_int
 from lightning_nnlab.nn import InitializedConv2d, InitializedLinear, lecun_normal_
 
 ActivationFactory = Callable[[int], nn.Module]

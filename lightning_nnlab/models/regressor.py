@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nnlab._trainer.namespaces import LightningModule
-from lightning_nnlab.functional._checks import check_choice, check_number
+from lightning_nnlab._lightning.namespaces import LightningModule
+from lightning_nnlab._torch.checks import check_choice, check_number
 from lightning_nnlab.nn import MLP, parameter_groups
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nnlab import nn as layers
-from lightning_nnlab.functional._checks import check_int
+from lightning_nnlab._torch.checks import check_int
 from lightning_nnlab.models.regressor import Supervised
 from lightning_nnlab.nn.metrics import GeodesicError
 

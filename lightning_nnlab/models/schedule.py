@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_nnlab.functional._checks import check_choice
+from lightning_nnlab._torch.checks import check_choice
 
 
 def _cosine(progress: float) -> float:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lightning_nnlab.functional.rotation import frobenius_loss, geodesic_angle, to_rotation
+from lightning_nnlab.nn._rotation import frobenius_loss, geodesic_angle, to_rotation
 from lightning_nnlab.nn.activations import ACTIVATIONS, activation
 from lightning_nnlab.nn.blocks import RescaleBlock, Residual, SkipInit
 from lightning_nnlab.nn.groups import parameter_groups

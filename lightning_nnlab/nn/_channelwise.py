@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._checks import check_bool, check_int, check_number
-from lightning_nnlab.functional._elementwise import along
+from lightning_nnlab._torch.checks import check_bool, check_int, check_number
+from lightning_nnlab._torch.elementwise import along
 
 
 def register_shape(module: nn.Module, name: str, size: int, learnable: bool) -> None:

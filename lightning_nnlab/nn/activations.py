@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_nnlab.functional._checks import check_choice, check_int
+from lightning_nnlab._torch.checks import check_choice, check_int
 from lightning_nnlab.nn.periodic import Sine, Snake
 from lightning_nnlab.nn.rational import Rational
 from lightning_nnlab.nn.swish import Swish

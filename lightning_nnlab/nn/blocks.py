@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._checks import check_int, check_number
+from lightning_nnlab._torch.checks import check_int, check_number
 
 
 class Residual(nn.Module):

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_nnlab.functional._checks import check_bool, check_number
+from lightning_nnlab._torch.checks import check_bool, check_number
 
 
 def parameter_groups(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._checks import check_bool, check_number
-from lightning_nnlab.functional.snake import snake_scales
+from lightning_nnlab._torch.checks import check_bool, check_number
+from lightning_nnlab.nn._snake import snake_scales
 
 Initializer = Callable[[Tensor], object]
 

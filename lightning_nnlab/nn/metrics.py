@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_nnlab.functional._checks import check_bool
-from lightning_nnlab.functional.rotation import geodesic_angle
+from lightning_nnlab._torch.checks import check_bool
+from lightning_nnlab.nn._rotation import geodesic_angle
 
 
 class GeodesicError(Metric):

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from lightning_nnlab.functional._checks import check_choice, check_int, check_number
-from lightning_nnlab.functional.snake import snake_scales
+from lightning_nnlab._torch.checks import check_choice, check_int, check_number
 from lightning_nnlab.nn import activations
+from lightning_nnlab.nn._snake import snake_scales
 from lightning_nnlab.nn.init import InitializedLinear, lecun_normal_, lecun_uniform_, siren_uniform_
 
 

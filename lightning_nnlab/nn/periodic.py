@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._checks import check_number
-from lightning_nnlab.functional._elementwise import working_dtype
-from lightning_nnlab.functional.snake import snake
+from lightning_nnlab._torch.checks import check_number
+from lightning_nnlab._torch.elementwise import working_dtype
 from lightning_nnlab.nn._channelwise import Channelwise
+from lightning_nnlab.nn._snake import snake
 
 
 class Snake(Channelwise):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_nnlab.functional._checks import check_bool, check_choice, check_int, check_number
-from lightning_nnlab.functional.rational import rational
-from lightning_nnlab.functional.rational_fit import Coefficients, fit_rational
+from lightning_nnlab._torch.checks import check_bool, check_choice, check_int, check_number
 from lightning_nnlab.nn._channelwise import assign, register_shape
+from lightning_nnlab.nn._rational import rational
+from lightning_nnlab.nn._rational_fit import Coefficients, fit_rational
 
 MAX_DEGREE = 10  # beyond it the powers of x are too alike for float32 coefficients to hold a fit
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._checks import check_choice, check_int, check_number
+from lightning_nnlab._torch.checks import check_choice, check_int, check_number
 from lightning_nnlab.nn import activations
 from lightning_nnlab.nn.blocks import RescaleBlock, Residual, SkipInit
 from lightning_nnlab.nn.init import InitializedConv2d, InitializedLinear, lecun_normal_, measure_gain

@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._checks import check_choice, check_int
-from lightning_nnlab.functional._elementwise import working_dtype
-from lightning_nnlab.functional.rotation import REPRESENTATIONS, to_rotation
+from lightning_nnlab._torch.checks import check_choice, check_int
+from lightning_nnlab._torch.elementwise import working_dtype
+from lightning_nnlab.nn._rotation import REPRESENTATIONS, to_rotation
 
 
 class RotationHead(nn.Linear):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_nnlab.functional._checks import check_choice
+from lightning_nnlab._torch.checks import check_choice
 from lightning_nnlab.nn.activations import ACTIVATIONS, activation
 
 # Sigmoid and tanh are usually gates or outputs, whose range matters, so they are replaced only on request.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lightning_nnlab.functional._elementwise import working_dtype
+from lightning_nnlab._torch.elementwise import working_dtype
 from lightning_nnlab.nn._channelwise import Channelwise
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_nnlab.functional._checks import check_number
-from lightning_nnlab.functional._files import load_weights
+from lightning_nnlab._torch.checks import check_number
+from lightning_nnlab._torch.files import load_weights
 from lightning_nnlab.optim.lstm import CoordinateLSTM
 
 CHECKPOINT_KEY = "learned_optimizer"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_nnlab.functional._checks import check_int, check_number
-from lightning_nnlab.functional._elementwise import full_precision
+from lightning_nnlab._torch.checks import check_int, check_number
+from lightning_nnlab._torch.elementwise import full_precision
 
 
 class CoordinateLSTM(nn.Module):

@@ -3,7 +3,7 @@
 import pytorch_lightning as pl
 
 import lightning_nnlab
-from lightning_nnlab._trainer.monitor import Monitor
+from lightning_nnlab._lightning.monitor import Monitor
 
 # Arguments that make a callback act within a fit of about twenty steps. One that needs none needs no entry.
 ARGUMENTS = {

@@ -15,7 +15,7 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch.testing import assert_close
 
-from lightning_nnlab._trainer.monitor import Monitor
+from lightning_nnlab._lightning.monitor import Monitor
 from tests import kit
 
 

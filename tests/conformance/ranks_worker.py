@@ -23,7 +23,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lightning_nnlab import ShrinkAndPerturb
-from lightning_nnlab.functional._modules import named_layers, whole
+from lightning_nnlab._torch.modules import full_tensor, named_layers
 from tests import kit
 from tests.conformance import promises
 from tests.conformance.catalogue import CALLBACKS, INTERVENTIONS, build
@@ -95,7 +95,7 @@ class FullWeights(pl.Callback):
                 self.hooks.append(layer.register_forward_pre_hook(lambda x, _, name=name: self.read(name, x)))
 
     def read(self, name, layer):
-        self.found[name] = whole(layer.weight).clone()
+        self.found[name] = full_tensor(layer.weight).clone()
 
     def on_train_batch_end(self, *_):
         for hook in self.hooks:

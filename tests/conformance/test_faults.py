@@ -14,7 +14,7 @@ import torch.multiprocessing as mp
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_nnlab import BatchNormMonitor, WarmStartMonitor
-from lightning_nnlab.functional import _ranks
+from lightning_nnlab._torch import ranks
 from tests import kit
 from tests.conformance import faults, promises, ranks_worker
 from tests.conformance.catalogue import MONITORS, build
@@ -28,10 +28,10 @@ ENTRANCES = {
     *("Monitor._hook", "Monitor._catching", "Monitor.guard", "SampleTap.guard"),
     *("Monitor._open_roll_call", "RollCall.__init__", "_all_gather"),
     *("NNLabCallback.state_key", "NNLabCallback.name", "SampleTap._process_dataloader"),
-    *(f"_Tapped.__{x}__" for x in ("class", "getattr", "setattr", "len", "iter")),
+    *(f"_LoaderStandIn.__{x}__" for x in ("class", "getattr", "setattr", "len", "iter")),
     *("IndexedLoader.open", "IndexedLoader._open_library_iterator", "_NotingSampler.__iter__"),
     *(f"{kind}.__{x}__" for kind in ("_Drawing", "_Delivery") for x in ("init", "next")),
-    *(f"{kind}.__call__" for kind in ("TracingCollate", "_Interlude", "AroundTrainingStep", "_StandIn")),
+    *(f"{kind}.__call__" for kind in ("TracingCollate", "_ExtraHook", "AroundTrainingStep", "_StandIn")),
     *("LayerFollower._hook.<locals>.enter", "LayerFollower._hook.<locals>.leave"),
     *("Capture.inputs.<locals>.hook", "SignalTrace.__torch_function__"),
 }
@@ -103,7 +103,7 @@ def test_a_fault_in_a_hook_that_a_subclass_adds(hook):
 def test_a_monitor_that_failed_works_again_in_the_next_fit():
     fit(
         monitors := build("BatchNormMonitor"),
-        faults.failing("batch_norm_monitor.BatchNormMonitor.measure", 1),
+        faults.failing("monitor.BatchNormMonitor.measure", 1),
     )
     assert switched_off(monitors)
     fit(monitors)
@@ -175,10 +175,10 @@ def on_each_rank(rank, root, port):
                 "logger": False,
             }
             outcome, said, seen = fit(monitors, around, module, **options)
-            return [ranks_worker.whole(x) for x in outcome[0][0].values()], said, seen
+            return [ranks_worker.full_tensor(x) for x in outcome[0][0].values()], said, seen
 
         bare, *_ = run([])
-        counts = _ranks.gather(run(build(*MONITORS), faults.counting())[2])[1]
+        counts = ranks.gather(run(build(*MONITORS), faults.counting())[2])[1]
         # The monitors' own methods, which between them stand before, between and after all the collectives.
         own = [
             x for x in targets(counts).items() if "Monitor." in x[0] or os.environ.get("NNLAB_EVERY_FAULT")
@@ -188,27 +188,27 @@ def on_each_rank(rank, root, port):
             weights, said, seen = run(monitors := build(*MONITORS), failing)
             same = all(map(torch.equal, weights, bare))
             found[name, place] = same, switched_off(monitors), len(said), seen and len(seen) == call
-    _ranks._PATIENCE = timedelta(seconds=1)
+    ranks._PATIENCE = timedelta(seconds=1)
     torch.save(found, f"{rank}.pt")
     options = {"strategy": ranks_worker.DDPStrategy(), "devices": 2, "plugins": [ranks_worker.Launched()]}
     try:
         fit([WarmStartMonitor()], module=Communicating, logger=False, **options)
-    except _ranks.RanksApart as error:
+    except ranks.RanksApart as error:
         torch.save(str(error), "apart.pt")
     except RuntimeError:  # rank 1 has gone
         pass
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("faults")
     mp.start_processes(on_each_rank, (root, ranks_worker.free_port()), 2, start_method="fork")
     return root
 
 
 @pytest.mark.xdist_group("faults")
-def test_a_fault_on_one_rank_switches_the_monitor_off_on_both(ranks):
-    first, second = (torch.load(ranks / f"{rank}.pt") for rank in range(2))
+def test_a_fault_on_one_rank_switches_the_monitor_off_on_both(folder):
+    first, second = (torch.load(folder / f"{rank}.pt") for rank in range(2))
     assert sum(bool(x[3] or second[key][3]) for key, x in first.items()) > 80
     for key, (same, off, messages, _) in first.items():
         assert same and second[key][0], key
@@ -218,5 +218,5 @@ def test_a_fault_on_one_rank_switches_the_monitor_off_on_both(ranks):
 
 
 @pytest.mark.xdist_group("faults")
-def test_a_rank_that_cannot_finish_a_pass_that_communicates_says_so_and_does_not_hang(ranks):
-    assert "rank 1 failed with OutOfMemoryError" in torch.load(ranks / "apart.pt")
+def test_a_rank_that_cannot_finish_a_pass_that_communicates_says_so_and_does_not_hang(folder):
+    assert "rank 1 failed with OutOfMemoryError" in torch.load(folder / "apart.pt")

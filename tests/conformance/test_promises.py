@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_nnlab import BatchNormMonitor, ShrinkAndPerturb
-from lightning_nnlab._trainer.monitor import Monitor
+from lightning_nnlab._lightning.monitor import Monitor
 from tests import kit
 from tests.conformance import promises
 from tests.conformance.catalogue import CALLBACKS, MONITORS, build

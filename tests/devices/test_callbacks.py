@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_nnlab import RecalibrateBatchNorm
-from lightning_nnlab._trainer import drawing
+from lightning_nnlab._lightning.data import refetch
 from tests import kit
 from tests.conformance import promises
 from tests.conformance.catalogue import CALLBACKS, build
@@ -68,7 +68,7 @@ def test_a_streams_batches_wait_on_the_host_when_the_device_is_full(monkeypatch)
         return kit.weights(setup.model), held[-1].device
 
     roomy = fit()
-    monkeypatch.setattr(drawing, "spare_memory", lambda device, wanted: 0)
+    monkeypatch.setattr(refetch, "spare_memory", lambda device, wanted: 0)
     full = fit()
     promises.assert_identical(full[0], roomy[0])
     assert full[1] == torch.device("cpu") != roomy[1]

@@ -14,7 +14,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 from lightning_nnlab import nn as layers
-from lightning_nnlab.functional.shrink_perturb import shrink_and_perturb_
+from lightning_nnlab._methods.retraining.shrink import shrink_and_perturb_
 
 REPRESENTATIONS = ("svd", "svd_inference", "6d", "quaternion", "axis_angle", "euler")
 LAYERS = {

@@ -10,8 +10,8 @@ from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 from benchmarks.speed.layers import saved_inputs
-from lightning_nnlab.functional.snake import snake, snake_moments
 from lightning_nnlab.nn import MLP, Sine, Snake, Swish, snake_init_
+from lightning_nnlab.nn._snake import snake, snake_moments
 
 seeded = settings(derandomize=True, deadline=None, max_examples=30, database=None)
 

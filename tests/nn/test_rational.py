@@ -7,8 +7,8 @@ from torch.autograd import grad, gradgradcheck
 from torch.testing import assert_close
 
 from benchmarks.speed.layers import saved_inputs
-from lightning_nnlab.functional.rational import _is_pole_free, pole_free, rational
 from lightning_nnlab.nn import Rational, activation
+from lightning_nnlab.nn._rational import _is_pole_free, pole_free, rational
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 coefficients = st.lists(st.floats(-100, 100, width=32), min_size=2, max_size=9)

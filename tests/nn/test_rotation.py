@@ -8,8 +8,8 @@ from torch import nn
 from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 
-from lightning_nnlab.functional.rotation import REPRESENTATIONS
 from lightning_nnlab.nn import GeodesicError, RotationHead, frobenius_loss, geodesic_angle, to_rotation
+from lightning_nnlab.nn._rotation import REPRESENTATIONS
 
 
 def rotations(count, seed=0):

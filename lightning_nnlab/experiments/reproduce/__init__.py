@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from lightning_nnlab._torch.checks import check_choice, check_int
 from lightning_nnlab.experiments.reproduce.plan import load_topic, topic_names
-from lightning_nnlab.functional._checks import check_choice, check_int
 
 
 def main(argv: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from pytorch_lightning import Callback
 from torch import Tensor, nn
 
 from lightning_nnlab import functional as F
-from lightning_nnlab.functional._files import load_weights
+from lightning_nnlab._torch.files import load_weights
 from lightning_nnlab.nn import ACTIVATIONS
 from lightning_nnlab.optim import LearnedOptimizer
 

@@ -1,0 +1,1 @@
+"""The base classes, and all that the methods need of a Trainer."""

@@ -1,0 +1,324 @@
+"""The base of every callback: identity, state, clean-up and logging."""
+
+import math
+import re
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, ClassVar, TypeVar, final
+
+from pytorch_lightning import LightningModule, Trainer
+
+from lightning_nnlab._lightning import logs, ranks
+from lightning_nnlab._lightning.namespaces import Callback
+from lightning_nnlab._lightning.spawn_results import SpawnResults
+from lightning_nnlab._lightning.support import tensor_parallel, unsupported
+from lightning_nnlab._report import charts
+from lightning_nnlab._report.findings import Finding, NNLabWarning, as_markdown, as_text
+
+STATE_FORMAT = 1
+C = TypeVar("C", bound="NNLabCallback")
+
+
+class NewerFormat(ValueError):
+    """Going on without this state would drop it from the next checkpoint, so even a monitor refuses."""
+
+
+def peers(trainer: Trainer, kind: type[C]) -> list[C]:
+    """The Trainer's callbacks of this kind, in order."""
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+
+
+class NNLabCallback(Callback):
+    """See docs/writing-a-callback.md. The hooks that open and close a run are final, and call these methods:
+
+    `prepare`, `before_training`, `start`, then the batch and epoch hooks, `merge_ranks` and `finish`.
+    """
+
+    tag: ClassVar[str]
+    """The group of the summary tags. Per-layer detail goes under `{tag}_layers/`."""
+    dashboard: ClassVar[logs.Charts] = {}
+    """Charts for the shared dashboard, with tags written as in `log_scalars`."""
+
+    def __init__(self) -> None:
+        self._ordinal: int | None = None
+        self._spawn_results = SpawnResults()
+        self._model: weakref.ref[LightningModule] | None = None
+        self._warned: set[str] = set()
+        self._speaks = True
+        self._has_fitted = False
+        self._state = self.initial_state()
+        self._new_run()
+
+    def initial_state(self) -> dict[str, Any]:
+        """All that a checkpoint must hold, in types that load under `weights_only=True`."""
+        return {}
+
+    def forget_model(self) -> None:
+        """The history is another model's."""
+        self._state = self.initial_state()
+        self._warned.clear()
+
+    def prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A fit is being set up. No checkpoint has been read, and no loader made."""
+
+    def before_training(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The model is wrapped, and its optimisers are as they were built. Refuse a set-up here."""
+
+    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """The state and the loaders are in place, and the first batch comes next."""
+
+    def before_saving(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+        """A checkpoint of this fit is being written."""
+
+    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Training has ended."""
+
+    def interrupted(self, trainer: Trainer) -> None:
+        """An exception or Ctrl-C is ending the run, perhaps on this rank alone."""
+
+    def merge_ranks(self, trainer: Trainer) -> None:
+        """Bring what this rank alone knows into `state`. All ranks call it, before a save and at the end."""
+
+    def on_schedule_restart(self, trainer: Trainer, optimizers: Sequence[int]) -> None:
+        """The rates of the optimisers at these positions have been put back to their first values."""
+
+    @property
+    def active(self) -> bool:
+        """False once a monitor has switched itself off for this run."""
+        return True
+
+    def conclusions(self) -> tuple[bool, list[Finding]]:
+        """For the summary: whether this callback vouches for the run, and what it found."""
+        return False, []
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """What is checkpointed. On resuming it is in place by `on_train_start`, and not always sooner."""
+        return self._state
+
+    def results(self) -> dict[str, Any]:
+        """`state`, for methods that users call: after a spawned fit it is fetched from the worker."""
+        if (state := self._spawn_results.receive()) is not None:
+            self.load_state_dict(state)
+            self._has_fitted = True
+        return self._state
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format": STATE_FORMAT, **self.results()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["format"] > STATE_FORMAT:
+            raise NewerFormat(
+                f"{self.name}'s state in this checkpoint has format {state_dict['format']}, and this version reads "
+                f"up to {STATE_FORMAT}. Upgrade lightning-nnlab"
+            )
+        self._state = self.initial_state() | {
+            key: value for key, value in state_dict.items() if key != "format"
+        }
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def ordinal(self) -> int:
+        """0 for the first callback of this class in the Trainer, 1 for the second."""
+        return self._ordinal or 0
+
+    @property
+    def state_key(self) -> str:
+        """The class and its ordinal, so that arguments can change between a checkpoint and its resume."""
+        if self._ordinal is None:  # the Trainer demands distinct keys before it shows us our neighbours
+            return f"{self.name}@{id(self):x}"
+        return f"{self.name}[{self._ordinal + 1}]" if self._ordinal else self.name
+
+    @property
+    def group(self) -> str:
+        return f"{self.tag}_{self.ordinal + 1}" if self.ordinal else self.tag
+
+    @final
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+        self._speaks = trainer.is_global_zero
+        self._ordinal = [x for x in peers(trainer, type(self)) if x.name == self.name].index(self)
+        self.results()
+        is_another_model = self._model is not None and self._model() is not pl_module
+        if stage != "fit":
+            if is_another_model:
+                self._set_results_aside()
+            return
+        if is_another_model:
+            self.forget_model()
+        self._model = weakref.ref(pl_module)
+        if culprit := unsupported(trainer):
+            self.cannot_work(
+                f"{culprit} is not supported. Use one device, DDP, FSDP or ModelParallelStrategy"
+            )
+        else:
+            self.prepare(trainer, pl_module)
+
+    @final
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if trainer.state.fn != "fit":
+            self._set_results_aside()
+
+    def _set_results_aside(self) -> None:
+        """Until this `validate` or `test` ends: it is of other weights than those that the fit ended with."""
+        if self._has_fitted:
+            self.cleanup.callback(setattr, self, "_state", self._state)
+            self._state = self.initial_state()
+
+    def cannot_work(self, reason: str) -> None:
+        """An intervention refuses. A monitor overrides this to warn."""
+        raise RuntimeError(f"{self.name}: {reason}")
+
+    @final
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.running = True
+        if trainer.world_size > 1 and tensor_parallel(trainer):
+            self.cannot_work(
+                "tensor parallelism is not supported. Use ModelParallelStrategy(tensor_parallel_size=1)"
+            )
+        else:
+            self.before_training(trainer, pl_module)
+
+    @final
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_fitted = True
+        # Whether all ranks end their epochs at the same step, and so may meet there.
+        lengths = set(ranks.gather(trainer, trainer.num_training_batches))
+        self.run["even"] = trainer.world_size == 1 or (len(lengths) == 1 and math.inf not in lengths)
+        everyone = [callback for callback in peers(trainer, NNLabCallback) if callback.active]
+        if self is everyone[0] and (sections := {x.group: x._charts() for x in everyone if x.dashboard}):
+            logs.dashboard(trainer, sections)
+        self.start(trainer, pl_module)
+
+    @final
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self.running and trainer.state.fn == "fit":
+            self.before_saving(trainer, checkpoint)
+            self.merge_ranks(trainer)
+            checkpoint["callbacks"][self.state_key] = self.state_dict()
+
+    @final
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.step_cleanup.close()
+        self.merge_ranks(trainer)
+        self.finish(trainer, pl_module)
+        self.run["trained"] = True
+
+    @final
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        everyone = peers(trainer, NNLabCallback)
+        ran = any("trained" in x.run or not x.active for x in everyone)
+        if self is everyone[-1] and trainer.is_global_zero and ran:
+            _summarise(trainer, everyone)
+
+    @final
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+        if (
+            trainer.is_global_zero
+            and self._spawn_results.in_worker()
+            and hasattr(trainer.strategy.launcher, "_start_method")
+        ):
+            self._spawn_results.send(self.state_dict())
+
+    @final
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        try:
+            if self.active:
+                self.interrupted(trainer)
+        finally:
+            self._close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.results()
+        # Lightning lends each callback the module's `log`, which would bring the module along.
+        transient = {"log", "log_dict", "cleanup", "step_cleanup", "run", "running", "_notes"}
+        return {key: value for key, value in vars(self).items() if key not in transient} | {"_model": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._new_run()
+
+    def _new_run(self) -> None:
+        self.cleanup = ExitStack()
+        """Unwound when `fit` or `validate` ends, however it ends."""
+        self.step_cleanup = ExitStack()
+        """The same, for what a subclass sets up for one batch and closes itself."""
+        self.run: dict[str, Any] = {}
+        """Live objects of this run, such as layers and loaders. Emptied at its end, and never pickled."""
+        self.running = False
+        self._notes: dict[str, str] = {}
+
+    def _close(self) -> None:
+        with self.cleanup, self.step_cleanup:
+            self._new_run()
+
+    def warn(self, message: str, topic: str | None = None) -> None:
+        """Warn once for each topic (by default, each message), from rank 0."""
+        if (topic := topic or message) not in self._warned:
+            self._warned.add(topic)
+            if self._speaks:
+                warnings.warn(f"{self.name}: {message}", NNLabWarning, stacklevel=2)
+
+    def note(self, topic: str, text: str | None) -> None:
+        """Say in the summary's one quiet line that something did not apply, or withdraw that with `None`."""
+        if text is None:
+            self._notes.pop(topic, None)
+        else:
+            self._notes[topic] = text
+
+    def say(self, message: str) -> None:
+        """Print a line, from rank 0."""
+        if self._speaks:
+            _print(f"{self.name}: {message}")
+
+    def log_scalars(
+        self, trainer: Trainer, summary: Mapping[str, float], layers: Mapping[str, float] | None = None
+    ) -> None:
+        """Log `{group}/key` and `{group}_layers/key`. `monitor=` can use the first, so call it on every rank."""
+        detail = {f"{self.group}_layers/{key}": value for key, value in (layers or {}).items()}
+        logs.scalars(trainer, {f"{self.group}/{key}": value for key, value in summary.items()}, detail)
+
+    def log_chart(self, trainer: Trainer, key: str, panels: Callable[[], Sequence[charts.Panel]]) -> None:
+        """Draw `panels()` as `{group}/key`, if there is a logger to show it."""
+        if logs.viewers(trainer) and (shown := panels()):
+            logs.image(trainer, f"{self.group}/{key}", charts.draw(shown))
+
+    def _charts(self) -> logs.Charts:
+        return {
+            title: [f"^{re.escape(self.group)}/{key}$" for key in keys]
+            for title, keys in self.dashboard.items()
+        }
+
+
+def _summarise(trainer: Trainer, callbacks: Sequence[NNLabCallback]) -> None:
+    """One summary for all the callbacks, on the console and in the loggers."""
+    verdicts = [(callback.name, *callback.conclusions()) for callback in callbacks]
+    names = list(dict.fromkeys(name for name, vouches, _ in verdicts if vouches))
+    findings = [finding for _, _, found in verdicts for finding in found]
+    notes = list(dict.fromkeys(f"{x.name} ({'; '.join(x._notes.values())})" for x in callbacks if x._notes))
+    if not (plain := as_text(names, findings, notes)):
+        return
+    _print(plain)
+    if folder := logs.folder_in_use(trainer):
+        _print(f"This run's files are in {folder}")
+    boards = [folder for viewer in logs.viewers(trainer) if (folder := viewer.folder())]
+    if boards and names:
+        _print(f"For the charts, open {boards[0]} in TensorBoard, at Custom Scalars and Images")
+    logs.text(trainer, "findings", plain, as_markdown(names, findings, notes))
+
+
+def _print(text: str) -> None:
+    """A console that cannot show σ must not end the run."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding))

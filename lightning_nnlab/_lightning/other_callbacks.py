@@ -1,0 +1,77 @@
+"""Keeping Lightning's own callbacks right when the weights jump. Classes are matched by name, for both namespaces."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from pytorch_lightning import Trainer
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+from lightning_nnlab._lightning import loop
+
+
+def callbacks(trainer: Trainer, class_name: str) -> list[Any]:
+    everyone = trainer.callbacks  # type: ignore[attr-defined]
+    return [x for x in everyone if any(kind.__name__ == class_name for kind in type(x).__mro__)]
+
+
+def monitored_tags(trainer: Trainer) -> list[str]:
+    """The tags that early stopping, checkpointing or a plateau schedule depends on."""
+    watchers = [*trainer.callbacks, *trainer.lr_scheduler_configs]  # type: ignore[attr-defined]
+    return [tag for watcher in watchers if isinstance(tag := getattr(watcher, "monitor", None), str)]
+
+
+def forget_scores(trainer: Trainer) -> None:
+    """Scores earned by the old weights must neither stop the new round nor be credited to the new weights."""
+    for stopper in callbacks(trainer, "EarlyStopping"):
+        stopper.wait_count = 0
+        stopper.best_score = torch.tensor(math.inf if stopper.mode == "min" else -math.inf)
+    for saver in callbacks(trainer, "ModelCheckpoint"):
+        # One that saves between validations waits for the next one when its metric is missing.
+        if saver._every_n_train_steps or saver._train_time_interval:
+            trainer.callback_metrics.pop(saver.monitor, None)
+
+
+def relog_rates(trainer: Trainer) -> None:
+    """Have `LearningRateMonitor` correct what it logged for this step, before the rates changed."""
+    for monitor in callbacks(trainer, "LearningRateMonitor"):
+        if loop.opens_epoch(trainer) or monitor.logging_interval == "epoch":
+            counts = {name: len(rates) for name, rates in monitor.lrs.items()}
+            monitor.on_train_epoch_start(trainer)
+            for name, rates in monitor.lrs.items():
+                if loop.opens_epoch(trainer) and 0 < counts.get(name, 0) < len(rates):
+                    del rates[-2]
+
+
+def restart_averages(trainer: Trainer) -> None:
+    """Make SWA and EMA start again, so that their next update copies the live weights."""
+    for _, count in _averages(trainer):
+        count.zero_()
+
+
+@torch.no_grad()
+def fill_empty_averages(trainer: Trainer) -> None:
+    """Copy the live weights into any average that has restarted and not been updated since."""
+    if loop.only_forwards(trainer):
+        return
+    live = trainer.lightning_module
+    for average, count in _averages(trainer):
+        if type(average) is type(live) and not count:
+            average.load_state_dict(live.state_dict())
+
+
+def averaged_copies(trainer: Trainer) -> list[nn.Module]:
+    return [average for average, _ in _averages(trainer)]
+
+
+def _averages(trainer: Trainer) -> Iterator[tuple[nn.Module, torch.Tensor]]:
+    """Each averaged copy of the model, with its count of updates."""
+    for swa in callbacks(trainer, "StochasticWeightAveraging"):
+        if swa.n_averaged is not None:
+            yield swa._average_model, swa.n_averaged
+    held = [value for callback in trainer.callbacks for value in vars(callback).values()]  # type: ignore[attr-defined]
+    for value in (*held, *trainer.lightning_module.children()):
+        if isinstance(value, AveragedModel):
+            yield value.module, value.n_averaged

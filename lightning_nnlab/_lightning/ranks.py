@@ -1,0 +1,28 @@
+"""Agreement across a Trainer's processes. Every rank must make the same calls in the same order."""
+
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning import Trainer
+
+from lightning_nnlab._torch import ranks
+
+T = TypeVar("T")
+
+
+def gather(trainer: Trainer, value: T) -> list[T]:
+    """Each rank's `value`, in rank order. Tensors in it should be on the CPU."""
+    return [value] if trainer.world_size == 1 else ranks.gather(value)
+
+
+def any_rank(trainer: Trainer, flag: bool) -> bool:
+    """Whether `flag` is true on any rank."""
+    if trainer.world_size == 1:
+        return flag
+    if ranks.RollCall.current is not None:
+        return ranks.RollCall.current.meet(flag)
+    with torch.inference_mode(False):
+        count = torch.tensor(int(flag), device=trainer.strategy.root_device)
+        dist.all_reduce(count)
+    return bool(count)

@@ -1,0 +1,1 @@
+"""One folder for each method. They do not import each other."""

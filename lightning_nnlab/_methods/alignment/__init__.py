@@ -1,0 +1,1 @@
+"""Filters and the covariance of their inputs."""

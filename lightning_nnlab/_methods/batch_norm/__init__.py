@@ -1,0 +1,1 @@
+"""BatchNorm's statistics: watching them, and recomputing them."""

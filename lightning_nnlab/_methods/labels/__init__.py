@@ -1,0 +1,1 @@
+"""Wrong labels: injecting them, and finding them."""

@@ -1,0 +1,197 @@
+"""The batches of an epoch in progress: held as they come, and compressed in bulk."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_nnlab._methods.labels import probabilities
+from lightning_nnlab._methods.labels.probabilities import ClassProbabilities
+from lightning_nnlab._torch.devices import upload
+
+Table = dict[str, Tensor]
+"""Columns of one length."""
+
+_RAW_ELEMENTS = 2**19
+_RAW_BATCHES = 256
+_PADDING = 4096  # room for the samples that a distributed sampler repeats
+
+
+def take(table: Table, rows: Tensor | slice) -> tuple[ClassProbabilities, Tensor]:
+    """The predictions and labels in these rows."""
+    return ClassProbabilities(table["log_p"], table.get("classes")).rows(rows), table["labels"][rows]
+
+
+def passes(ids: Tensor) -> Iterator[Tensor]:
+    """The positions of each id's first visit, then of its second, for as long as most of the ids have one."""
+    order = torch.from_numpy(ids.numpy().argsort(kind="stable"))  # torch's sort needs three times the memory
+    starts = torch.ones(len(ids), dtype=torch.bool)
+    for at in probabilities.chunks(len(ids) - 1, 4):
+        starts[1:][at] = ids[order[1:][at]] != ids[order[:-1][at]]
+    if 2 * int(starts.count_nonzero()) > len(ids):
+        order = order if starts.all() else order[starts]
+        yield order
+        return
+    starts = starts.nonzero()[:, 0]
+    lengths = starts.diff(append=torch.tensor([len(ids)]))
+    for visit in range(int(lengths.median())):
+        yield order[starts[lengths > visit] + visit]
+
+
+def shorten(table: Table) -> None:
+    """Keep only the likeliest classes, if the table has them all."""
+    if table and "classes" not in table:
+        rows = list(probabilities.chunks(*table["log_p"].shape)) or [slice(0)]
+        parts = [probabilities.truncated(*take(table, at)) for at in rows]
+        table["log_p"], table["classes"] = map(torch.cat, zip(*parts, strict=True))
+
+
+def _on_cpu(table: Table) -> Table:
+    return {name: column.to("cpu", copy=True) for name, column in table.items()}
+
+
+class _Pile:
+    """A table that grows in place. Kept as many small tensors, it fragments the heap to five times its size."""
+
+    def __init__(self) -> None:
+        self.columns: Table = {}
+        self.count = 0
+
+    def view(self) -> Table:
+        return {name: column[: self.count] for name, column in self.columns.items()}
+
+    def add(self, table: Table, room: int = 0) -> None:
+        if not table:
+            return
+        if self.columns and ("classes" in table) != ("classes" in self.columns):
+            self.columns = self.view()
+            shorten(self.columns)
+            shorten(table)
+        end = self.count + len(table["ids"])
+        for name, part in table.items():
+            old = self.columns.get(name, part[:0])
+            if end > len(old) or name not in self.columns:
+                self.columns[name] = part.new_empty(max(end, room, 2 * len(old)), *part.shape[1:])
+                self.columns[name][: self.count] = old[: self.count]
+            self.columns[name][self.count : end] = part
+        self.count = end
+
+
+class EpochBuffer:
+    """Batches move from `add` through `collect` to `accept`. Between those two, ranks can exchange them."""
+
+    _compressed: _Pile
+    _accepted: _Pile
+
+    def __init__(self, expected_samples: int) -> None:
+        self.expected_samples = expected_samples
+        self.classes = 0
+        self.non_finite = 0
+        """How many rows have been skipped for NaN or infinity."""
+        self._clear()
+
+    def __len__(self) -> int:
+        """The rows accepted."""
+        return self._accepted.count
+
+    def add(self, ids: Tensor, logits: Tensor, labels: Tensor, marks: Tensor | None, time: int = 0) -> None:
+        """Keep `logits`, which nobody may change, on their device. `time` orders the visits of several ranks."""
+        if logits.shape[1] != self.classes:
+            self.classes = logits.shape[1]
+            self._clear()
+        self._raw.append((ids.clone(), logits, labels.clone(), marks, time))
+        self._raw_elements += logits.numel()
+        if self._raw_elements >= _RAW_ELEMENTS or len(self._raw) >= _RAW_BATCHES:
+            self._compress()
+
+    def collect(self) -> Table:
+        """Hand over the usable rows added since the last call, on the CPU."""
+        self._compress()
+        table, self._compressed = {name: x.cpu() for name, x in self._compressed.view().items()}, _Pile()
+        if not table:
+            return {}
+        labelled = (table["labels"] >= 0) & (table["labels"] < self.classes)
+        finite = ~table["log_p"][:, 0].isnan()
+        if not (usable := labelled & finite).all():
+            table = {name: column[usable] for name, column in table.items()}
+        return table | {"tally": torch.tensor([self.classes, int((labelled & ~finite).count_nonzero())])}
+
+    def accept(self, tables: list[Table], ignored: Sequence[int] = ()) -> None:
+        """Take what `collect` gave, here and on any other ranks, but for the rows with an `ignored` label."""
+        if not (tables := [table for table in tables if table]):
+            return
+        for table in tables:
+            self.classes, skipped = table.pop("tally").tolist()
+            self.non_finite += skipped
+        table = tables[0]
+        if len(tables) > 1:
+            order = torch.cat([part["time"] for part in tables]).argsort(stable=True)
+            table = {name: torch.cat([part[name] for part in tables])[order] for name in table}
+        del table["time"]
+        if ignored:
+            wanted = ~torch.isin(table["labels"], torch.tensor(ignored, dtype=torch.int32))
+            table = {name: column[wanted] for name, column in table.items()}
+        self._accepted.add(table, self.expected_samples + _PADDING)
+
+    def drain(self) -> Table:
+        """Hand over everything, in the order in which it came."""
+        self.accept([self.collect()])
+        table, self._accepted = self._accepted.view() if len(self) else {}, _Pile()
+        return table
+
+    def distinct(self) -> int:
+        """How many samples the accepted rows are of."""
+        return len(np.unique(self._accepted.view()["ids"].numpy())) if len(self) else 0
+
+    def state_dict(self) -> dict[str, Any]:
+        self._compress()
+        return {
+            "compressed": _on_cpu(self._compressed.view()),
+            "accepted": _on_cpu(self._accepted.view()),  # a view would be saved with all the room behind it
+            "counts": (self.expected_samples, self.classes, self.non_finite),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.expected_samples, self.classes, self.non_finite = state["counts"]
+        self._clear()
+        self._accepted.add(_on_cpu(state["accepted"]), self.expected_samples + _PADDING)
+        self._compressed.add(_on_cpu(state["compressed"]))
+        self.accept([self.collect()])
+
+    def _clear(self) -> None:
+        self._raw: list[tuple[Tensor, Tensor, Tensor, Tensor | None, int]] = []
+        self._raw_elements = 0
+        self._compressed, self._accepted = _Pile(), _Pile()
+
+    def _compress(self) -> None:
+        if not self._raw:
+            return
+        (ids, logits, labels, marks, times), self._raw, self._raw_elements = (
+            zip(*self._raw, strict=True),
+            [],
+            0,
+        )
+        sizes = torch.tensor([len(part) for part in ids])
+        table = {
+            "ids": torch.cat(ids).long(),
+            "labels": torch.cat(labels).clamp_(-1, self.classes).int(),
+            "time": torch.tensor(times, dtype=torch.int32).repeat_interleave(sizes),
+        }
+        if all(part is None for part in marks):
+            table["marks"] = torch.zeros(len(table["ids"]), dtype=torch.bool)
+        else:
+            pairs = zip(marks, ids, strict=True)
+            table["marks"] = torch.cat(
+                [torch.zeros_like(x) if part is None else part for part, x in pairs]
+            ).bool()
+        joined, whole = (
+            torch.cat(logits),
+            probabilities.fits_whole(max(self.expected_samples, len(self)), self.classes),
+        )
+        given = upload(table["labels"].clamp(0, self.classes - 1), joined.device)
+        table["log_p"], classes = probabilities.from_logits(joined, given, whole=whole)
+        if classes is not None:
+            table["classes"] = classes
+        self._compressed.add(table)

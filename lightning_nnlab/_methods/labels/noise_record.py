@@ -1,0 +1,86 @@
+"""`LabelNoise`'s record of the labels that it has changed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lightning_nnlab._torch.batches import Integers
+
+
+class CorruptedLabels(NamedTuple):
+    """One entry for each label that training has seen changed, in order of `loader` and `index`."""
+
+    index: Tensor  # type: ignore[assignment]
+    """The sample's position in the training dataset. For a stream, its id."""
+    true: Tensor
+    given: Tensor
+    position: Tensor
+    """Which of the sample's labels it is, when there is one for each token or pixel. Otherwise 0."""
+    loader: Tensor
+    """Which training loader it came from, when there are several. Otherwise 0."""
+
+
+NO_ROWS = torch.empty(0, len(CorruptedLabels._fields) + 1, dtype=torch.int64)
+"""The record as checkpoints hold it: a column for each field of `CorruptedLabels`, then the sample's id."""
+_WAITING_LABELS = 2**18
+
+
+def as_columns(rows: Tensor) -> CorruptedLabels:
+    return CorruptedLabels(*rows.T[:-1].clone())
+
+
+def merged(blocks: Sequence[Tensor]) -> Tensor:
+    """The rows of all blocks in order, keeping the latest for each label."""
+    rows = torch.cat(list(blocks)).numpy()
+    rows = rows[np.lexsort(rows.T[3:])]  # stable, by id, loader and position
+    rows = rows[np.append((rows[1:, 3:] != rows[:-1, 3:]).any(1), True)[: len(rows)]]
+    return torch.from_numpy(rows[np.lexsort(rows.T[[3, 0, 4]])])
+
+
+class NoiseRecord:
+    """Keeps batches as they come, and compares them in bulk into `state["corrupted"]`."""
+
+    def __init__(self, counted: Callable[[Integers], NDArray[np.bool_]]) -> None:
+        self._counted = counted
+        self._waiting: dict[tuple[int, int], list[tuple[Integers, ...]]] = defaultdict(list)
+        self._size = 0
+        self._counts = np.zeros(2)
+
+    def add(
+        self,
+        state: dict[str, Any],
+        loader: int,
+        indices: Integers,
+        ids: Integers,
+        true: Integers,
+        given: Integers,
+    ) -> None:
+        """`true` and `given` are (samples, labels of each). They are copied, as the module may edit its batch."""
+        self._waiting[loader, true.shape[1]].append((indices, ids.copy(), true.copy(), given.copy()))
+        self._size += max(true.size, 64)
+        if self._size > max(_WAITING_LABELS, len(state["corrupted"])):  # so the sorting stays in proportion
+            self.settle(state)
+
+    def settle(self, state: dict[str, Any]) -> None:
+        blocks = []
+        for (loader, _), waiting in self._waiting.items():
+            indices, ids, true, given = (np.concatenate(column) for column in zip(*waiting, strict=True))
+            rows, positions = np.nonzero(true != given)
+            columns = indices[rows], true[rows, positions], given[rows, positions], positions
+            blocks.append(torch.from_numpy(np.stack([*columns, np.full_like(rows, loader), ids[rows]], 1)))
+            self._counts += np.array([len(rows), np.count_nonzero(self._counted(true))])
+        if blocks:
+            state["corrupted"] = merged([state["corrupted"], *blocks])
+        self._waiting.clear()
+        self._size = 0
+
+    def take_counts(self, state: dict[str, Any]) -> NDArray[np.float64]:
+        """How many labels were changed, and how many seen, since the last call."""
+        self.settle(state)
+        counts, self._counts = self._counts, np.zeros(2)
+        return counts

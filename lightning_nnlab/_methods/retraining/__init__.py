@@ -1,0 +1,1 @@
+"""Training on from old weights when data arrives."""

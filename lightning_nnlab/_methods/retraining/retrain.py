@@ -1,0 +1,185 @@
+"""Carry on from the last model when data arrives, shrinking it as far as it has memorised."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from torch import Tensor, nn
+
+from lightning_nnlab._lightning import dry_run, extra_hooks, loop, optimizers, ranks, sharding
+from lightning_nnlab._lightning.data import datasets, loader_tap
+from lightning_nnlab._lightning.data.old_new_split import OldNewSplit, Pair, common_size
+from lightning_nnlab._methods.retraining import retrain_rule
+from lightning_nnlab._methods.retraining.restart import Restarting
+from lightning_nnlab._torch.batches import Integers, cloned
+from lightning_nnlab._torch.checks import check_int, check_number
+from lightning_nnlab._torch.feeding import Forward
+from lightning_nnlab._torch.modules import Selector, full_tensor, select
+from lightning_nnlab._torch.random_state import borrowed_rng
+from lightning_nnlab._torch.ranks import run_on_all_ranks
+
+_UNMEASURED = 0.6  # what Ash & Adams keep in their online experiment
+
+
+class Retrain(Restarting):
+    """When new data arrives, undo as much fitting as has gone into memorising, and favour the new samples.
+
+    The new samples are held-out data until the first step on them. So the weights are multiplied by
+    √(loss on old samples ÷ loss on new ones): near 1 for a network that generalises, and down to 0.3 for one that
+    has memorised. Biases and normalisation layers are kept. The optimiser and the schedule then start again.
+
+    Args:
+        new_weight: How many times as often a new sample is drawn as an old one, until the next arrival. An epoch
+            keeps its length. 1 leaves the sampling alone.
+        when: `"new_data"`: the training set has grown, or its `data_version` has changed. `"fit_start"`: each
+            fit that is not a plain resume. A list: at the start of those epochs.
+        modules: Name patterns or module types. The default is all but the pretrained layers.
+        num_samples: How many old samples, and how many new ones, the two losses come from.
+        seed: Chooses those samples, and the ones that are repeated.
+    """
+
+    tag = "retrain"
+    dashboard: ClassVar = {
+        "Share of the weights kept": ["shrink"],
+        "Loss at each arrival": ["loss_old", "loss_new"],
+        "Training samples": ["samples"],
+    }
+
+    def __init__(
+        self,
+        *,
+        new_weight: float = 2.0,
+        when: Literal["new_data", "fit_start"] | Sequence[int] = "new_data",
+        modules: Selector = None,
+        num_samples: int = 256,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(when, modules, seed)
+        self.new_weight = check_number("new_weight", new_weight, 1, 100)
+        self.num_samples = check_int("num_samples", num_samples, 2)
+
+    def initial_state(self) -> dict[str, Any]:
+        return super().initial_state() | {"cohorts": {}, "norms": {}, "shrinks": []}
+
+    @property
+    def shrinks(self) -> list[float]:
+        """The factor chosen at each of `events`."""
+        return list(self.results()["shrinks"])
+
+    def prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().prepare(trainer, pl_module)
+        if self.new_weight > 1:
+            self.cleanup.enter_context(loader_tap.tap(trainer, redirect=partial(self._redirect, trainer)))
+
+    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().start(trainer, pl_module)
+        if reason := dry_run.obstacle(trainer):
+            self.cannot_work(reason)
+        self.run["cohorts"] = OldNewSplit(trainer, self.state["cohorts"])
+        self.cleanup.enter_context(extra_hooks.between_batches(trainer, partial(self._decide, trainer)))
+
+    def merge_ranks(self, trainer: Trainer) -> None:
+        if "load" in self.run:
+            self.state["cohorts"] = self.run["cohorts"].record(trainer)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        late = self.state["triggered"]  # asked for since `_decide`, and so left for the next step
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
+        self.state["triggered"] = late
+
+    def _decide(self, trainer: Trainer, batch: Any) -> None:
+        """The losses are taken between batches, where no monitor mistakes our passes for a step."""
+        if not trainer.training or loop.only_forwards(trainer) or not loop.opens_step(trainer):
+            return
+        state, run, record = self.state, self.run, dict(self.state["data"])
+        due = super()._due(trainer, record)
+        if "load" not in run and not state["norms"]:
+            layers = select(trainer.lightning_module, self.modules)
+            state["norms"] = retrain_rule.weight_norms(layers, partial(sharding.editable, trainer))
+        if due or run.get("load") is not loop.current_load(trainer):
+            run["load"] = loop.current_load(trainer)
+            run["cohorts"].look(trainer, due and bool(run["cohorts"].known))
+        run["decision"] = due, record, self._losses(trainer) if due else None
+        state["triggered"] = False
+
+    def _due(self, trainer: Trainer, record: dict[str, Any]) -> bool:
+        record.update(self.run["decision"][1])
+        return bool(self.run["decision"][0])
+
+    def _losses(self, trainer: Trainer) -> tuple[float, float] | None:
+        """On old samples and on new ones, over all ranks. Each makes the same number of passes."""
+        cohorts: OldNewSplit = self.run["cohorts"]
+        groups = cohorts.groups(trainer, self.num_samples, "retrain", self.seed, self.state["count"])
+        size, real = common_size(trainer, groups)
+        pairs: list[Pair] = []
+
+        def draw() -> int:
+            pairs.extend(cohorts.pairs(trainer, groups, size) if size and groups else [])
+            return len(pairs)
+
+        def work(forward: Forward) -> list[list[Any]]:
+            with torch.no_grad(), borrowed_rng("retrain", self.seed):
+                return [[forward(cloned(batch)) for batch in pair] for pair in pairs[:count]]
+
+        if not (count := min(run_on_all_ranks(draw, True))):
+            return None
+        rows = [
+            [float(full_tensor(loss).float().mean()) for loss in pair]
+            for pair in dry_run.without_autograd(trainer, False, work)
+            if all(isinstance(loss, Tensor) for loss in pair)
+        ]
+        rows = [row for part in ranks.gather(trainer, rows * real) for row in part]
+        return tuple(np.mean(rows, 0).tolist()) if rows else None
+
+    def change(self, trainer: Trainer, layers: dict[str, nn.Module]) -> list[str]:
+        losses = self.run["decision"][2]
+        if (shrink := losses and retrain_rule.shrink_for_losses(*losses)) is None:
+            shrink = _UNMEASURED
+            why = (
+                "are negative or not finite"
+                if losses
+                else "cannot be told apart, or there are too few of them"
+            )
+            self.warn(
+                f"the {'losses on ' * bool(losses)}old and new samples {why}, so it keeps a fixed {shrink} of the "
+                "weights. To choose that share yourself, use ShrinkAndPerturb"
+            )
+        model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
+        kept = set(self.pretrained())
+        layers = {name: layer for name, layer in layers.items() if name not in kept}
+        retrain_rule.shrink_weights_(
+            model, layers, shrink, self.state["norms"], optimizers.untrained(trainer), visit
+        )
+        self.state["shrinks"] = [*self.state["shrinks"][-999:], shrink]
+        self.log_scalars(
+            trainer, {"shrink": shrink, **dict(zip(("loss_old", "loss_new"), losses or (), strict=False))}
+        )
+        # Biases are not shrunk, but their optimiser starts again with the rest.
+        return [f"{name}.{key}".lstrip(".") for name, layer in layers.items() for key in layer._parameters]
+
+    def _redirect(self, trainer: Trainer, position: int) -> Integers | None:
+        """Asked as an epoch's first batch is drawn, which is before `_decide` has seen its data."""
+        cohorts: OldNewSplit = self.run.get("cohorts") or OldNewSplit(trainer, self.state["cohorts"])
+        size = sum(datasets.sample_count(loader) or 0 for loader in loop.train_loaders(trainer))
+        grown = size > self.state["data"].get("size", 0)  # another draw of the same size is no arrival
+        expects_event = grown and (self.when == "new_data" or not self.state["started"])
+        if (found := cohorts.coming(trainer, position, expects_event)) is None:
+            return None
+        source, old, new = found
+        if source.groups is not None or len(np.unique(source.pool)) < len(source.pool):
+            self.warn(
+                "new samples are not drawn more often, since the loader's own sampler chooses or weights its "
+                "batches. Weight them there, and pass new_weight=1"
+            )
+            return None
+        served = np.arange(len(source.dataset))
+        left_out, repeated = retrain_rule.replacements(
+            old, new, self.new_weight, self.state["epoch"] + 1, self.seed
+        )
+        served[left_out] = repeated
+        return served

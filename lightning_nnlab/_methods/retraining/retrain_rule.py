@@ -1,0 +1,97 @@
+"""The arithmetic of `Retrain`: how far to shrink, which weights, and which samples to show more often."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from lightning_nnlab._methods.retraining.fresh_weights import initialisable
+from lightning_nnlab._methods.retraining.shrink import SHRINK, Layers, interrupt_deferred, scale_and_add_
+from lightning_nnlab._torch.batches import Integers
+from lightning_nnlab._torch.modules import full_tensor, named_layers
+from lightning_nnlab._torch.random_state import keyed_generator
+
+Visit = Callable[[Layers], Iterable[tuple[str, nn.Module]]]
+
+
+def shrink_for_losses(old: float, new: float) -> float | None:
+    """√(old ÷ new), kept between 0.3 and 1. `None` for losses that have no such ratio.
+
+    >>> [shrink_for_losses(*x) for x in [(0.25, 1.0), (0.0, 2.0), (1.1, 1.0), (0.0, 0.0), (-3.0, 1.0)]]
+    [0.5, 0.3, 1.0, 1.0, None]
+    """
+    if not (0 <= old < math.inf and 0 <= new < math.inf):
+        return None
+    return 1.0 if old >= new else max(SHRINK, math.sqrt(old / new))
+
+
+def weight_norms(layers: Layers, visit: Visit) -> dict[str, float]:
+    """The L2 norm of each matrix and kernel."""
+    return {path: _norm(weight) for _, path, weight in _weights(layers, visit)}
+
+
+def shrink_weights_(
+    model: nn.Module,
+    layers: Layers,
+    shrink: float,
+    first_norms: Mapping[str, float],
+    spare: Collection[Tensor],
+    visit: Visit,
+) -> None:
+    """Multiply each trained matrix and kernel by `shrink`, as far as its floor.
+
+    The floor is the tensor's first norm, since a stack of smaller layers would lose its signal. A layer that is
+    normalised straight after computes the same at any scale, and may go down to 0.3 of that.
+    """
+    leaves = [(name, layer) for name, layer in named_layers(model).items() if not layer._modules]
+    normalised = {name for (name, _), (_, after) in pairwise(leaves) if _normalises(after)}
+    spared = set(map(id, spare))
+    with interrupt_deferred():
+        for name, path, weight in _weights(layers, visit):
+            if weight.requires_grad and id(weight) not in spared and (norm := _norm(weight)) > 0:
+                floor = first_norms.get(path, norm) * (SHRINK if name in normalised else 1)
+                scale_and_add_(weight, min(1.0, max(shrink, floor / norm)), None)
+
+
+def _normalises(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.GroupNorm) or (isinstance(layer, _BatchNorm) and layer.training)
+
+
+def _weights(layers: Layers, visit: Visit) -> Iterator[tuple[str, str, Tensor]]:
+    """Each layer's name, and the path and value of its weights. A tied one comes once."""
+    seen: dict[int, Tensor] = {}
+    for name, layer in visit(layers):
+        for key, weight in layer.named_parameters(recurse=False):
+            if initialisable(weight) and weight.ndim > 1 and id(weight) not in seen:
+                seen[id(weight)] = weight
+                if key not in getattr(layer, "shape_parameters", ()):
+                    yield name, f"{name}.{key}".lstrip("."), weight
+
+
+def _norm(weight: Tensor) -> float:
+    precise = torch.promote_types(weight.dtype, torch.float32)
+    return float(full_tensor(torch.linalg.vector_norm(weight.detach(), dtype=precise)))
+
+
+def replacements(
+    old: Integers, new: Integers, weight: float, epoch: int, seed: int
+) -> tuple[Integers, Integers]:
+    """Old samples to leave out of an epoch and new ones to repeat, so that a new one comes `weight` times as often.
+
+    Both go round their group from epoch to epoch, so every sample gets its share.
+
+    >>> left_out, repeated = replacements(np.arange(8), np.array([8, 9]), 6.0, epoch=0, seed=0)
+    >>> len(left_out), sorted(repeated.tolist())
+    (4, [8, 8, 9, 9])
+    """
+    count = round(len(new) * len(old) * (weight - 1) / (len(old) + weight * len(new)))
+    turn = epoch * count + np.arange(count)
+    left_out, repeated = (
+        x[torch.randperm(len(x), generator=keyed_generator("retrain", seed)).numpy()[turn % len(x)]]
+        for x in (old, new)
+    )
+    return left_out, repeated

@@ -1,0 +1,1 @@
+"""The signal and the gradient, by depth."""

@@ -1,0 +1,1 @@
+"""Step decay of the learning rate."""

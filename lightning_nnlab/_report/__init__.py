@@ -1,0 +1,1 @@
+"""What users read: findings, charts, and one adapter for each logger."""

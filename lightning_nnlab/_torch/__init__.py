@@ -1,0 +1,1 @@
+"""What every method needs of torch. Nothing here imports Lightning."""

@@ -1,0 +1,101 @@
+"""Watching forward passes without changing them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+Guard = Callable[..., Any]
+"""`guard(work, *args)` calls `work(*args)`. A monitor's catches any error, and then returns `None`."""
+
+_eager_users = 0
+_eager_stance = ExitStack()
+
+
+def unguarded(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return work(*args, **kwargs)
+
+
+@contextmanager
+def eager() -> Iterator[None]:
+    """Run compiled code uncompiled: it ignores hooks added after it was traced.
+
+    The stance is process-wide and its users may leave in any order, so they are counted.
+    """
+    global _eager_users
+    if not _eager_users:
+        _eager_stance.enter_context(torch.compiler.set_stance("force_eager"))
+    _eager_users += 1
+    try:
+        yield
+    finally:
+        _eager_users -= 1
+        if not _eager_users:
+            _eager_stance.close()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Compute inside a forward pass, hidden from autograd, autocast, and function and dispatch modes.
+
+    Selective activation checkpointing counts operators through a dispatch mode, and an extra one that it
+    can see corrupts the gradients.
+    """
+    with torch._C.DisableTorchFunction(), torch.no_grad(), torch._C._DisableAutocast():
+        if torch._C._len_torch_dispatch_stack():
+            with _disable_current_modes():
+                yield
+        else:
+            yield
+
+
+@contextmanager
+def without_cudnn_dropout(model: nn.Module) -> Iterator[None]:
+    """cuDNN keeps the random state of an RNN's dropout to itself, so extra passes use torch's own kernels."""
+    enabled = torch.backends.cudnn.enabled
+    if not enabled or not any(isinstance(x, nn.RNNBase) and x.dropout for x in model.modules()):
+        yield
+        return
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = True
+
+
+def in_transform() -> bool:
+    """Whether a `torch.func` transform is running. torch has no public way to ask."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_backward() -> bool:
+    """Whether this forward call is activation checkpointing's second pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+class Capture(ExitStack):
+    """Temporary hooks, removed on `close()`. The model runs uncompiled until then. Each runs through `guard`."""
+
+    def __init__(self, guard: Guard = unguarded) -> None:
+        super().__init__()
+        self._guard = guard
+        self.enter_context(eager())
+
+    def inputs(self, layer: nn.Module, observer: Callable[[Tensor], None]) -> None:
+        """Show `observer` the layer's first tensor argument, before each call. It must copy what it keeps."""
+
+        # A closure, so that a copy of the model made during the step does not copy the monitor.
+        def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self._guard(_observe, observer, args, kwargs)
+
+        self.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))
+
+
+def _observe(observer: Callable[[Tensor], None], args: Any, kwargs: dict[str, Any]) -> None:
+    value = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
+    if value is not None and not in_backward():
+        with unobserved():
+            observer(value.detach())

@@ -1,0 +1,142 @@
+"""Naming and selecting the layers of a model, whatever it has been wrapped in."""
+
+import sys
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import PurePath
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_nnlab._torch.ranks import check_in
+
+Selector = str | type[nn.Module] | Sequence[str | type[nn.Module]] | None
+"""Name patterns (`"encoder.*"`), module types, or type names (`"Conv2d"`). `None` is the whole model."""
+
+# The attributes under which torch.compile, FSDP and activation checkpointing keep the real module.
+_WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+_LIBRARY_FOLDERS = frozenset({"site-packages", "dist-packages", "hub", "huggingface"})
+
+
+def named_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Every module once, under the name that it has without wrappers. The wrappers are left out.
+
+    Keep modules in sets and dicts by their `id`: a torchmetrics metric changes its hash, and equals everything.
+    """
+    return {
+        ".".join(part for part in name.split(".") if part not in _WRAPPED): module
+        for name, module in model.named_modules()
+        if not is_wrapper(module)
+    }
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    return not _WRAPPED.isdisjoint(module._modules)
+
+
+def network_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """`named_layers` without torchmetrics' modules and what they hold, which are no part of the network."""
+    layers = named_layers(model)
+    metrics = [
+        x for x in layers.values() if any(k.__module__.startswith("torchmetrics.") for k in type(x).__mro__)
+    ]
+    inside = {id(part) for metric in metrics for part in metric.modules()}
+    return {name: layer for name, layer in layers.items() if id(layer) not in inside}
+
+
+def is_installed(code: Any) -> bool:
+    """Whether this class or function comes from a package that was installed or downloaded."""
+    file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
+    return not _LIBRARY_FOLDERS.isdisjoint(PurePath(file).parts)
+
+
+def fsdp1_units(model: nn.Module) -> list[Any]:
+    """The model's `FullyShardedDataParallel` wrappers, outermost first. Without any, nothing is imported."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [] if fsdp is None else fsdp.FullyShardedDataParallel.fsdp_modules(model)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether a forward pass waits for other ranks, so that all must make the same ones, to the end."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    kinds = () if fsdp is None else (fsdp.FullyShardedDataParallel, fsdp.FSDPModule)
+    return any(isinstance(layer, kinds) for layer in model.modules()) or any(
+        hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened")
+        for parameter in model.parameters()
+    )
+
+
+def check_selector(modules: Selector) -> tuple[str | type[nn.Module], ...] | None:
+    """Return `modules` as a tuple of patterns and types, or `None`."""
+    if modules is None:
+        return None
+    items = tuple(modules) if isinstance(modules, (list, tuple)) else (modules,)
+    for item in items:
+        if not (isinstance(item, str) or (isinstance(item, type) and issubclass(item, nn.Module))):
+            raise TypeError(f"modules must hold name patterns or module types, got {item!r}")
+    if not items:
+        raise ValueError(f"modules must not be empty (None selects the default), got {modules!r}")
+    return items
+
+
+def select(model: nn.Module, modules: Selector) -> dict[str, nn.Module]:
+    """The layers that `modules` matches and everything inside them. Each item must match something.
+
+    >>> list(select(nn.Sequential(nn.Sequential(nn.Linear(2, 2)), nn.ReLU(), nn.Tanh()), ["0", nn.Tanh]))
+    ['0', '0.0', '2']
+    """
+    layers = network_layers(model)
+    items = check_selector(modules)
+    if items is None:
+        return layers
+    chosen: set[int] = set()
+    for item in items:
+        matches = _matches(layers, item)
+        if not matches:
+            raise ValueError(
+                f"modules={item!r} matches no layer. The layers are {listing(list(layers)[1:], 12)}"
+            )
+        for match in matches:
+            if id(match) not in chosen:
+                chosen.update(map(id, match.modules()))
+    return {name: layer for name, layer in layers.items() if id(layer) in chosen}
+
+
+def _matches(layers: dict[str, nn.Module], item: str | type[nn.Module]) -> list[nn.Module]:
+    if not isinstance(item, str):
+        return [layer for layer in layers.values() if isinstance(layer, item)]
+    by_name = [layer for name, layer in layers.items() if fnmatchcase(name, item)]
+    return by_name or [layer for layer in layers.values() if item in _type_names(layer)]
+
+
+def _type_names(layer: nn.Module) -> set[str]:
+    """How a YAML file may spell the layer's type."""
+    return {
+        f"{prefix}{kind.__name__}"
+        for kind in type(layer).__mro__
+        for prefix in ("", "torch.nn.", f"{kind.__module__}.")
+    }
+
+
+def listing(names: Sequence[object], limit: int = 4) -> str:
+    """`a, b and 3 more`, for messages."""
+    shown = ", ".join(map(str, names[:limit]))
+    return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
+
+
+def full_tensor(tensor: Any) -> Tensor:
+    """The tensor, detached. A sharded one is gathered, which every rank must do together."""
+    tensor = tensor.detach()
+    if not hasattr(tensor, "full_tensor"):
+        return tensor
+    check_in()
+    return tensor.full_tensor()
+
+
+def laid_out_like(parameter: Any, value: Tensor) -> Tensor:
+    """The inverse of `whole`: this rank's part of a full `value` that every rank holds."""
+    if not hasattr(parameter, "device_mesh"):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)

@@ -1,1 +1,0 @@
-"""Every contact with the internals of Lightning and torch, one concern a file."""

@@ -1,1 +1,0 @@
-"""One public callback a file. Import them from `lightning_nnlab`."""
