@@ -26,7 +26,7 @@ def fit(module, *others, seed=0):
     monitors = recommended_monitors(module)
     data = DataLoader(kit.digits()[0], 128, shuffle=True), DataLoader(kit.digits()[1], 128)
     trainer = kit.fit(*others, *monitors, model=module, data=data, max_epochs=8, check_val_every_n_epoch=8)
-    return trainer, {x.kind for monitor in monitors for x in monitor.findings} - {"not_measured"}
+    return trainer, {x.kind for monitor in monitors for x in monitor.findings}
 
 
 def adam(module):
@@ -35,15 +35,14 @@ def adam(module):
 
 @pytest.mark.parametrize("seed", [0, 1, 2])
 @pytest.mark.parametrize("network", NETWORKS)
-def test_a_healthy_network_has_no_finding(network, seed, capsys, request):
-    if (network, seed) == ("transformer", 0):
-        reason = (
-            "a known limit of MemorizationMonitor: this run is confidently wrong about 5% of the clean labels"
-        )
-        request.applymarker(pytest.mark.xfail(reason=reason))
-    assert fit(kit.Net(NETWORKS[network], adam, seed), seed=seed)[1] == set()
+def test_a_healthy_network_has_no_finding(network, seed, capsys):
+    kinds = fit(kit.Net(NETWORKS[network], adam, seed), seed=seed)[1]
     printed = capsys.readouterr().out
-    assert printed.count("No findings") == 1 and "failed" not in printed
+    if (network, seed) == ("transformer", 0):
+        # A known limit of MemorizationMonitor: this run is confidently wrong about 5% of the clean labels.
+        assert kinds <= {"wrong_labels"} and "failed" not in printed
+    else:
+        assert not kinds and printed.count("No findings") == 1 and "failed" not in printed
 
 
 def test_planted_faults_share_one_summary(capsys):

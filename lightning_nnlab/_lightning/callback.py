@@ -2,21 +2,23 @@
 
 import math
 import re
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, ClassVar, TypeVar, final
+from dataclasses import dataclass, field, is_dataclass
+from functools import cache
+from typing import Any, ClassVar, TypeVar, final, get_type_hints
 
 from pytorch_lightning import LightningModule, Trainer
 
-from lightning_nnlab._lightning import logs, ranks
+from lightning_nnlab._lightning import internals, logs, ranks, summary
 from lightning_nnlab._lightning.namespaces import Callback
 from lightning_nnlab._lightning.spawn_results import SpawnResults
 from lightning_nnlab._lightning.support import tensor_parallel, unsupported
 from lightning_nnlab._report import charts
-from lightning_nnlab._report.findings import Finding, NNLabWarning, as_markdown, as_text
+from lightning_nnlab._report.findings import NNLabWarning, Verdict
+from lightning_nnlab._torch.internals import UnsupportedVersion
 
 STATE_FORMAT = 1
 C = TypeVar("C", bound="NNLabCallback")
@@ -31,12 +33,34 @@ def peers(trainer: Trainer, kind: type[C]) -> list[C]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
 
 
-class NNLabCallback(Callback):
-    """See docs/writing-a-callback.md. The hooks that open and close a run are final, and call these methods:
+@dataclass
+class State:
+    """All that a checkpoint must hold: types that load under `weights_only=True`, and dataclasses of those."""
 
-    `prepare`, `before_training`, `start`, then the batch and epoch hooks, `merge_ranks` and `finish`.
+
+@dataclass
+class Run:
+    """The live objects of one `fit` or `validate`, such as layers and loaders. It is never pickled."""
+
+    is_fit: bool = False
+    even: bool = True
+    """Whether all ranks end their epochs at the same step, and so may meet there."""
+    has_ended: bool = False
+    notes: dict[str, str] = field(default_factory=dict)
+
+
+_annotations: Callable[[type], dict[str, Any]] = cache(get_type_hints)
+
+
+class NNLabCallback(Callback):
+    """See docs/architecture.md. The hooks here are final, and call the empty methods above them in a fixed order.
+
+    A subclass annotates `state` and `run` with its own dataclasses, and the base makes them.
     """
 
+    state: State
+    """On resuming it is in place by `start`, and not always sooner."""
+    run: Run
     tag: ClassVar[str]
     """The group of the summary tags. Per-layer detail goes under `{tag}_layers/`."""
     dashboard: ClassVar[logs.Charts] = {}
@@ -49,31 +73,38 @@ class NNLabCallback(Callback):
         self._warned: set[str] = set()
         self._speaks = True
         self._has_fitted = False
-        self._state = self.initial_state()
+        self.reset_state()
         self._new_run()
 
-    def initial_state(self) -> dict[str, Any]:
-        """All that a checkpoint must hold, in types that load under `weights_only=True`."""
-        return {}
+    def reset_state(self) -> None:
+        self.state = _annotations(type(self))["state"]()
 
     def forget_model(self) -> None:
         """The history is another model's."""
-        self._state = self.initial_state()
-        self._warned.clear()
+        self.reset_state()
 
-    def prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def prepare(self, trainer: Trainer) -> None:
         """A fit is being set up. No checkpoint has been read, and no loader made."""
 
-    def before_training(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def before_training(self, trainer: Trainer) -> None:
         """The model is wrapped, and its optimisers are as they were built. Refuse a set-up here."""
 
-    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def start(self, trainer: Trainer) -> None:
         """The state and the loaders are in place, and the first batch comes next."""
+
+    def before_batch(self, trainer: Trainer, batch: Any) -> None:
+        """A training batch is on the device. What goes on `step_cleanup` is undone as it ends."""
+
+    def after_batch(self, trainer: Trainer) -> None:
+        """It has been trained on."""
+
+    def after_epoch(self, trainer: Trainer) -> None:
+        """A training epoch, and its validation, have ended."""
 
     def before_saving(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         """A checkpoint of this fit is being written."""
 
-    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def finish(self, trainer: Trainer) -> None:
         """Training has ended."""
 
     def interrupted(self, trainer: Trainer) -> None:
@@ -90,24 +121,19 @@ class NNLabCallback(Callback):
         """False once a monitor has switched itself off for this run."""
         return True
 
-    def conclusions(self) -> tuple[bool, list[Finding]]:
-        """For the summary: whether this callback vouches for the run, and what it found."""
-        return False, []
+    def verdict(self) -> Verdict:
+        return Verdict(self.name, False, [], list(self.run.notes.values()))
 
-    @property
-    def state(self) -> dict[str, Any]:
-        """What is checkpointed. On resuming it is in place by `on_train_start`, and not always sooner."""
-        return self._state
-
-    def results(self) -> dict[str, Any]:
+    def results(self) -> Any:
         """`state`, for methods that users call: after a spawned fit it is fetched from the worker."""
         if (state := self._spawn_results.receive()) is not None:
             self.load_state_dict(state)
             self._has_fitted = True
-        return self._state
+        return self.state
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format": STATE_FORMAT, **self.results()}
+        saved = {key: dict(vars(x)) if is_dataclass(x) else x for key, x in vars(self.results()).items()}
+        return {"format": STATE_FORMAT, **saved}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["format"] > STATE_FORMAT:
@@ -115,9 +141,11 @@ class NNLabCallback(Callback):
                 f"{self.name}'s state in this checkpoint has format {state_dict['format']}, and this version reads "
                 f"up to {STATE_FORMAT}. Upgrade lightning-nnlab"
             )
-        self._state = self.initial_state() | {
-            key: value for key, value in state_dict.items() if key != "format"
-        }
+        self.reset_state()
+        for key, default in vars(self.state).items():
+            if key in state_dict:
+                kind, value = type(default), state_dict[key]
+                setattr(self.state, key, kind(**value) if is_dataclass(kind) else value)
 
     @property
     def name(self) -> str:
@@ -145,6 +173,11 @@ class NNLabCallback(Callback):
         self._speaks = trainer.is_global_zero
         self._ordinal = [x for x in peers(trainer, type(self)) if x.name == self.name].index(self)
         self.results()
+        try:
+            internals.check(trainer)
+        except UnsupportedVersion as error:
+            self.cannot_work(str(error))
+            return
         is_another_model = self._model is not None and self._model() is not pl_module
         if stage != "fit":
             if is_another_model:
@@ -152,13 +185,14 @@ class NNLabCallback(Callback):
             return
         if is_another_model:
             self.forget_model()
+            self._warned.clear()
         self._model = weakref.ref(pl_module)
         if culprit := unsupported(trainer):
             self.cannot_work(
                 f"{culprit} is not supported. Use one device, DDP, FSDP or ModelParallelStrategy"
             )
         else:
-            self.prepare(trainer, pl_module)
+            self.prepare(trainer)
 
     @final
     def on_load_checkpoint(
@@ -170,8 +204,8 @@ class NNLabCallback(Callback):
     def _set_results_aside(self) -> None:
         """Until this `validate` or `test` ends: it is of other weights than those that the fit ended with."""
         if self._has_fitted:
-            self.cleanup.callback(setattr, self, "_state", self._state)
-            self._state = self.initial_state()
+            self.cleanup.callback(setattr, self, "state", self.state)
+            self.reset_state()
 
     def cannot_work(self, reason: str) -> None:
         """An intervention refuses. A monitor overrides this to warn."""
@@ -179,30 +213,44 @@ class NNLabCallback(Callback):
 
     @final
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.running = True
+        self.run.is_fit = True
         if trainer.world_size > 1 and tensor_parallel(trainer):
             self.cannot_work(
                 "tensor parallelism is not supported. Use ModelParallelStrategy(tensor_parallel_size=1)"
             )
         else:
-            self.before_training(trainer, pl_module)
+            self.before_training(trainer)
 
     @final
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._has_fitted = True
-        # Whether all ranks end their epochs at the same step, and so may meet there.
         lengths = set(ranks.gather(trainer, trainer.num_training_batches))
-        self.run["even"] = trainer.world_size == 1 or (len(lengths) == 1 and math.inf not in lengths)
+        self.run.even = trainer.world_size == 1 or (len(lengths) == 1 and math.inf not in lengths)
         everyone = [callback for callback in peers(trainer, NNLabCallback) if callback.active]
         if self is everyone[0] and (sections := {x.group: x._charts() for x in everyone if x.dashboard}):
             logs.dashboard(trainer, sections)
-        self.start(trainer, pl_module)
+        self.start(trainer)
+
+    @final
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self.step_cleanup.close()  # the module may have skipped the last batch, and its end hook with it
+        self.before_batch(trainer, batch)
+
+    @final
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self.step_cleanup.close()
+        self.after_batch(trainer)
+
+    @final
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.step_cleanup.close()
+        self.after_epoch(trainer)
 
     @final
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if self.running and trainer.state.fn == "fit":
+        if self.run.is_fit and trainer.state.fn == "fit":
             self.before_saving(trainer, checkpoint)
             self.merge_ranks(trainer)
             checkpoint["callbacks"][self.state_key] = self.state_dict()
@@ -211,24 +259,20 @@ class NNLabCallback(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.step_cleanup.close()
         self.merge_ranks(trainer)
-        self.finish(trainer, pl_module)
-        self.run["trained"] = True
+        self.finish(trainer)
+        self.run.has_ended = True
 
     @final
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         everyone = peers(trainer, NNLabCallback)
-        ran = any("trained" in x.run or not x.active for x in everyone)
+        ran = any(x.run.has_ended or not x.active for x in everyone)
         if self is everyone[-1] and trainer.is_global_zero and ran:
-            _summarise(trainer, everyone)
+            summary.summarise(trainer, [callback.verdict() for callback in everyone])
 
     @final
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
-        if (
-            trainer.is_global_zero
-            and self._spawn_results.in_worker()
-            and hasattr(trainer.strategy.launcher, "_start_method")
-        ):
+        if trainer.is_global_zero and self._spawn_results.in_worker() and internals.spawns_workers(trainer):
             self._spawn_results.send(self.state_dict())
 
     @final
@@ -242,7 +286,7 @@ class NNLabCallback(Callback):
     def __getstate__(self) -> dict[str, Any]:
         self.results()
         # Lightning lends each callback the module's `log`, which would bring the module along.
-        transient = {"log", "log_dict", "cleanup", "step_cleanup", "run", "running", "_notes"}
+        transient = {"log", "log_dict", "cleanup", "step_cleanup", "run"}
         return {key: value for key, value in vars(self).items() if key not in transient} | {"_model": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -253,11 +297,8 @@ class NNLabCallback(Callback):
         self.cleanup = ExitStack()
         """Unwound when `fit` or `validate` ends, however it ends."""
         self.step_cleanup = ExitStack()
-        """The same, for what a subclass sets up for one batch and closes itself."""
-        self.run: dict[str, Any] = {}
-        """Live objects of this run, such as layers and loaders. Emptied at its end, and never pickled."""
-        self.running = False
-        self._notes: dict[str, str] = {}
+        """The same, and also as each training batch ends."""
+        self.run = _annotations(type(self))["run"]()
 
     def _close(self) -> None:
         with self.cleanup, self.step_cleanup:
@@ -273,21 +314,21 @@ class NNLabCallback(Callback):
     def note(self, topic: str, text: str | None) -> None:
         """Say in the summary's one quiet line that something did not apply, or withdraw that with `None`."""
         if text is None:
-            self._notes.pop(topic, None)
+            self.run.notes.pop(topic, None)
         else:
-            self._notes[topic] = text
+            self.run.notes[topic] = text
 
     def say(self, message: str) -> None:
         """Print a line, from rank 0."""
         if self._speaks:
-            _print(f"{self.name}: {message}")
+            summary.say(f"{self.name}: {message}")
 
     def log_scalars(
-        self, trainer: Trainer, summary: Mapping[str, float], layers: Mapping[str, float] | None = None
+        self, trainer: Trainer, values: Mapping[str, float], layers: Mapping[str, float] | None = None
     ) -> None:
         """Log `{group}/key` and `{group}_layers/key`. `monitor=` can use the first, so call it on every rank."""
         detail = {f"{self.group}_layers/{key}": value for key, value in (layers or {}).items()}
-        logs.scalars(trainer, {f"{self.group}/{key}": value for key, value in summary.items()}, detail)
+        logs.scalars(trainer, {f"{self.group}/{key}": value for key, value in values.items()}, detail)
 
     def log_chart(self, trainer: Trainer, key: str, panels: Callable[[], Sequence[charts.Panel]]) -> None:
         """Draw `panels()` as `{group}/key`, if there is a logger to show it."""
@@ -299,26 +340,3 @@ class NNLabCallback(Callback):
             title: [f"^{re.escape(self.group)}/{key}$" for key in keys]
             for title, keys in self.dashboard.items()
         }
-
-
-def _summarise(trainer: Trainer, callbacks: Sequence[NNLabCallback]) -> None:
-    """One summary for all the callbacks, on the console and in the loggers."""
-    verdicts = [(callback.name, *callback.conclusions()) for callback in callbacks]
-    names = list(dict.fromkeys(name for name, vouches, _ in verdicts if vouches))
-    findings = [finding for _, _, found in verdicts for finding in found]
-    notes = list(dict.fromkeys(f"{x.name} ({'; '.join(x._notes.values())})" for x in callbacks if x._notes))
-    if not (plain := as_text(names, findings, notes)):
-        return
-    _print(plain)
-    if folder := logs.folder_in_use(trainer):
-        _print(f"This run's files are in {folder}")
-    boards = [folder for viewer in logs.viewers(trainer) if (folder := viewer.folder())]
-    if boards and names:
-        _print(f"For the charts, open {boards[0]} in TensorBoard, at Custom Scalars and Images")
-    logs.text(trainer, "findings", plain, as_markdown(names, findings, notes))
-
-
-def _print(text: str) -> None:
-    """A console that cannot show σ must not end the run."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding))

@@ -3,7 +3,6 @@
 `forward` will not do: a module need not have one, and may prepare its batches in `training_step`.
 """
 
-import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,14 +14,15 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.loggers.logger import DummyLogger
 from torch import Tensor, nn
 
-from lightning_nnlab._lightning import loop, other_callbacks, ranks, sharding
+from lightning_nnlab._lightning import internals, loop, other_callbacks, ranks, sharding
 from lightning_nnlab._torch.batches import cloned
 from lightning_nnlab._torch.capture import eager, without_cudnn_dropout
 from lightning_nnlab._torch.devices import is_out_of_memory
 from lightning_nnlab._torch.feeding import Forward
+from lightning_nnlab._torch.internals import own_parameters
 from lightning_nnlab._torch.modules import full_tensor
 from lightning_nnlab._torch.random_state import borrowed_rng
-from lightning_nnlab._torch.ranks import RanksApart, check_in, run_on_all_ranks
+from lightning_nnlab._torch.ranks import RanksApart, check_in
 from lightning_nnlab._torch.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -129,12 +129,11 @@ def dry_running(trainer: Trainer, on_device: bool, edited: Iterable[Tensor] = ()
 
     def forward(batch: Any) -> Any:
         if not on_device:
-            batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-            batch = strategy.batch_to_device(batch, dataloader_idx=0)
+            batch = internals.transfer(trainer, batch)
         with trainer.precision_plugin.train_step_context():
             if strategy.model is module or not sharding.is_sharded(trainer):  # DDP's wrapper must not know
                 return step(batch)
-            return strategy._forward_redirection(strategy.model, module, "_dry_run_step", batch)  # type: ignore[arg-type]
+            return internals.call_through_wrapper(trainer, "_dry_run_step", batch)
 
     with muted(trainer, edited) as stack:
         stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
@@ -166,7 +165,7 @@ def without_autograd(
     never after an error of `work`'s `own` kind, or for want of memory.
     """
     module = trainer.lightning_module
-    outer = [x for x in module.modules() if x._modules and not isinstance(x, nn.MultiheadAttention)]
+    outer = [x for x in module.modules() if list(x.children()) and not isinstance(x, nn.MultiheadAttention)]
 
     def as_in_training(forward: Forward, batch: Any) -> object:
         for layer in outer:
@@ -182,7 +181,7 @@ def without_autograd(
                 check_in()
                 results.append(work(partial(as_in_training, forward) if with_autograd else forward))
 
-        run_on_all_ranks(run, trainer.world_size > 1)
+        ranks.run_on_all(trainer, run)
         return results[0]
 
     try:
@@ -233,12 +232,10 @@ def _swap_in_twins(trainer: Trainer, stack: ExitStack) -> list[Tensor]:
     """Give the layers new parameters on the same memory. No reducer, hook or optimiser knows of those."""
     twins: dict[int, Tensor] = {}
     for layer in trainer.lightning_module.modules():
-        for key, parameter in layer._parameters.items():
+        for key, parameter in (own := own_parameters(layer)).items():
             if parameter is not None and parameter.requires_grad and not nn.parameter.is_lazy(parameter):
-                if id(parameter) not in twins:
-                    twins[id(parameter)] = nn.Parameter(parameter.detach())
-                stack.callback(layer._parameters.__setitem__, key, parameter)
-                layer._parameters[key] = twins[id(parameter)]  # type: ignore[assignment]
+                stack.callback(own.__setitem__, key, parameter)
+                own[key] = twins.setdefault(id(parameter), nn.Parameter(parameter.detach()))
     return list(twins.values())
 
 
@@ -252,16 +249,10 @@ def _set_gradients_aside(trainer: Trainer, stack: ExitStack) -> list[Tensor]:
 
 def validation_metrics(trainer: Trainer) -> dict[str, Tensor]:
     """What the coming validation would log, from a run of it that only weight averaging hears of."""
-    validation, connector = trainer.fit_loop.epoch_loop.val_loop, trainer._logger_connector
+    validation, connector = trainer.fit_loop.epoch_loop.val_loop, internals.logger_connector(trainer)
     with muted(trainer) as stack, Snapshot(vars(connector), skip=[trainer, *trainer.loggers]):
         stack.callback(setattr, trainer, "callbacks", trainer.callbacks)  # type: ignore[attr-defined]
-        stack.callback(setattr, validation, "batch_progress", copy.deepcopy(validation.batch_progress))
-        stack.callback(
-            setattr,
-            validation,
-            "_seen_batches_per_dataloader",
-            validation._seen_batches_per_dataloader.copy(),
-        )
+        internals.restore_validation_progress(trainer, stack)
         trainer.callbacks = other_callbacks.callbacks(trainer, "WeightAveraging")  # type: ignore[attr-defined]
         trainer.callback_metrics.clear()
         type(validation).run(validation)
@@ -272,10 +263,12 @@ def validation_metrics(trainer: Trainer) -> dict[str, Tensor]:
 def averaged_weights(trainer: Trainer) -> Iterator[None]:
     """Hold the model that checkpoints save, which is the average where there is one. Its edits last."""
     averagers = [
-        x for x in other_callbacks.callbacks(trainer, "WeightAveraging") if x._average_model is not None
+        x
+        for x in other_callbacks.callbacks(trainer, "WeightAveraging")
+        if internals.average_of(x) is not None
     ]
     with ExitStack() as stack:
         for averager in averagers[-1:]:
-            averager._swap_models(trainer.lightning_module)
-            stack.callback(averager._swap_models, trainer.lightning_module)
+            (swap := internals.swapper_of(averager))(trainer.lightning_module)
+            stack.callback(swap, trainer.lightning_module)
         yield

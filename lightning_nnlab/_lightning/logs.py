@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,10 +12,8 @@ from pytorch_lightning import Trainer
 
 from lightning_nnlab._lightning import loop
 from lightning_nnlab._report import loggers
+from lightning_nnlab._report.charts import Picture
 from lightning_nnlab._torch.random_state import borrowed_rng
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 Charts = Mapping[str, list[str]]
 """Chart titles, each with the regular expressions of the tags that it shows."""
@@ -39,7 +37,7 @@ def viewers(trainer: Trainer) -> list[loggers.Adapter]:
     return [x for x in adapters if x.shows_pictures]
 
 
-def image(trainer: Trainer, tag: str, picture: "Image", *, upload: bool = True) -> None:
+def image(trainer: Trainer, tag: str, picture: Picture, *, upload: bool = True) -> None:
     """Log a picture. Without `upload` it stays out of the loggers that send it to a server."""
     with borrowed_rng():  # a client may draw names for its files
         for viewer in viewers(trainer):

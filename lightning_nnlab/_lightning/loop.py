@@ -1,14 +1,14 @@
-"""Where the fit loop stands. Lightning keeps most of this private."""
+"""Where the fit loop stands."""
 
+import copy
 import math
 from typing import Any
 
 from pytorch_lightning import Trainer
 
+from lightning_nnlab._lightning import internals
 
-def step(trainer: Trainer) -> int:
-    """Lightning's own x-axis: optimiser steps taken, counted once however many optimisers there are."""
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
+step, only_forwards, current_load = internals.step, internals.only_forwards, internals.current_load
 
 
 def in_batch(trainer: Trainer) -> bool:
@@ -22,6 +22,10 @@ def opens_epoch(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop.batch_idx == 0
 
 
+def closes_epoch(trainer: Trainer) -> bool:
+    return trainer.is_last_batch or trainer.fit_loop.epoch_loop.batch_idx + 1 >= trainer.num_training_batches
+
+
 def opens_step(trainer: Trainer) -> bool:
     """Whether this training batch is the first of its gradient accumulation window."""
     return trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0
@@ -29,7 +33,7 @@ def opens_step(trainer: Trainer) -> bool:
 
 def closes_step(trainer: Trainer) -> bool:
     """Whether the optimiser steps on this training batch."""
-    return not trainer.fit_loop.epoch_loop._should_accumulate()
+    return not internals.is_accumulating(trainer)
 
 
 def last_step_of_epoch(trainer: Trainer) -> bool:
@@ -56,20 +60,17 @@ def validates_after_step(trainer: Trainer) -> bool:
     return done % interval + trainer.accumulate_grad_batches >= interval
 
 
-def only_forwards(trainer: Trainer) -> bool:
-    """Whether this is the extra epoch that SWA adds for BatchNorm, in which nothing trains."""
-    return trainer.fit_loop._skip_backward
-
-
-def current_load(trainer: Trainer) -> object:
-    """An object that is replaced whenever Lightning calls `train_dataloader()`."""
-    return trainer.fit_loop._data_fetcher
-
-
 def train_loaders(trainer: Trainer) -> list[Any]:
     """The training loaders, flattened. Empty before they are loaded."""
-    combined = trainer.fit_loop._combined_loader
+    combined = internals.combined_loader(trainer)
     return [] if combined is None else combined.flattened
+
+
+def as_one_batch(trainer: Trainer, parts: list[Any]) -> Any:
+    """One item for each training loader, in the form in which `training_step` gets their batches."""
+    combined = copy.copy(internals.combined_loader(trainer))
+    combined.flattened = parts
+    return combined.iterables
 
 
 def datamodule(trainer: Trainer) -> Any:

@@ -1,35 +1,40 @@
-"""The bases of the monitors: they report instead of raising, and most look only at sampled steps."""
+"""The base of the monitors: they report instead of raising."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from pytorch_lightning import Callback, LightningModule, Trainer
-from torch import nn
+from pytorch_lightning import Callback, Trainer
 
-from lightning_nnlab._lightning import loop, ranks
-from lightning_nnlab._lightning.callback import STATE_FORMAT, NewerFormat, NNLabCallback
-from lightning_nnlab._lightning.other_callbacks import monitored_tags
-from lightning_nnlab._report.findings import Finding, NNLabWarning
-from lightning_nnlab._torch.capture import Capture
-from lightning_nnlab._torch.checks import check_int
-from lightning_nnlab._torch.modules import Selector, check_selector, listing, select
-from lightning_nnlab._torch.ranks import RankLeft, RanksApart, RollCall, world_size
+from lightning_nnlab._lightning.callback import STATE_FORMAT, NewerFormat, NNLabCallback, Run, State
+from lightning_nnlab._report.findings import Finding, NNLabWarning, Verdict
+from lightning_nnlab._torch.modules import listing
+from lightning_nnlab._torch.ranks import RankLeft, RanksApart, RollCall, check_in, world_size
 
-_MEASUREMENTS_PER_PICTURE = 10
-_HOOKS = [x for x in vars(Callback) if x.startswith("on_")] + [
-    "setup",
-    "teardown",
-    "state_dict",
-    "load_state_dict",
-]
+_SECONDS_PER_PICTURE = 60.0
+_STATE_HOOKS = ("state_dict", "load_state_dict")
+_HOOKS = ("setup", "teardown", *_STATE_HOOKS, *(name for name in vars(Callback) if name.startswith("on_")))
 # A monitor that is switched off still saves its state, joins in the summary and cleans up.
-_ALWAYS = {"on_fit_end", "on_exception", "teardown", "state_dict", "load_state_dict", "on_load_checkpoint"}
+_ALWAYS = {"on_fit_end", "on_exception", "teardown", "setup", "on_load_checkpoint", *_STATE_HOOKS}
 _BETWEEN_STEPS = {f"on_{loop}_batch_{end}" for loop in ("train", "validation") for end in ("start", "end")}
 _PASS_THROUGH = (NNLabWarning, NewerFormat, RanksApart)  # the first only where the user made warnings errors
 FAILED, CANNOT_WORK, NOT_APPLICABLE = "failed", "cannot_work", "not_applicable"
 _HARMLESS = "it is switched off for the rest of this run, and training is not affected"
+
+
+@dataclass
+class MonitorState(State):
+    findings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+@dataclass
+class MonitorRun(Run):
+    has_news: bool = False
+    """Whether something has been measured since the last `publish`."""
+    publish_after: float = field(default_factory=lambda: time.monotonic() + _SECONDS_PER_PICTURE)
 
 
 class Monitor(NNLabCallback):
@@ -40,6 +45,8 @@ class Monitor(NNLabCallback):
     ranks hear of it before their next collective, so a subclass needs no care about where it may fail.
     """
 
+    state: MonitorState
+    run: MonitorRun
     _off: tuple[str, str] | None
     """How and why it was switched off in this run."""
     _roll_call: RollCall | None
@@ -48,27 +55,34 @@ class Monitor(NNLabCallback):
         super().__init__()
         self._install_guards()
 
-    def initial_state(self) -> dict[str, Any]:
-        return {"findings": {}}
+    def publish(self, trainer: Trainer) -> None:
+        """Draw pictures and write files, if `run.has_news`: as the fit ends, and now and then after an epoch."""
+
+    def publish_if_due(self, trainer: Trainer, *, now: bool = False) -> None:
+        """At most once a minute, and for at most 1% of the time."""
+        if self.run.has_news and (now or time.monotonic() > self.run.publish_after):
+            self.run.has_news, start = False, time.monotonic()
+            self.publish(trainer)
+            self.run.publish_after = start + _SECONDS_PER_PICTURE + 100 * (time.monotonic() - start)
 
     @property
     def findings(self) -> list[Finding]:
         """What held at the latest measurement, and what could not be measured."""
-        return [Finding(*fields) for fields in self.results()["findings"].values()]
+        return [Finding(*fields) for fields in self.results().findings.values()]
 
     @property
     def active(self) -> bool:
         return self._off is None
 
-    def conclusions(self) -> tuple[bool, list[Finding]]:
-        return self.active, self.findings
+    def verdict(self) -> Verdict:
+        return Verdict(self.name, self.active, self.findings, list(self.run.notes.values()))
 
     def report(self, topic: str, finding: Finding | None, *, warn: bool = False) -> None:
         """Set the finding on `topic`, or withdraw it with `None`. `warn` also says it at once."""
         if finding is None:
-            self.state["findings"].pop(topic, None)
+            self.state.findings.pop(topic, None)
             return
-        self.state["findings"][topic] = tuple(finding)
+        self.state.findings[topic] = tuple(finding)
         if warn:
             self.warn(str(finding), topic)
 
@@ -83,7 +97,7 @@ class Monitor(NNLabCallback):
         warn: bool = False,
     ) -> None:
         """One finding for all of `layers`, withdrawn if there are none."""
-        finding = Finding(kind, listing([name or "the model" for name in layers]), evidence, remedy)
+        finding = Finding(kind, listing(layers), evidence, remedy)
         self.report(topic or kind, finding if layers else None, warn=warn)
 
     def cannot_work(self, reason: str) -> None:
@@ -135,7 +149,7 @@ class Monitor(NNLabCallback):
         self.report("error", failure if how == FAILED else None)
         self.report("given_up", refusal if how == CANNOT_WORK else None)
         if how == NOT_APPLICABLE:
-            self._notes = {"off": reason}
+            self.run.notes = {"off": reason}
 
     def _install_guards(self) -> None:
         self._off = self._roll_call = None
@@ -148,18 +162,21 @@ class Monitor(NNLabCallback):
             self._off = self._roll_call = None
             self._catching(self._open_roll_call, *args[:1])
         hook, result = getattr(type(self), name), None
-        if self._off is None or name in _ALWAYS or name == "setup":
+        if self._off is None or name in _ALWAYS:
             result = self._catching(hook, self, *args, **kwargs)
         if name == "on_train_start":
             self._catching(self._report_status)
-        elif name == "on_train_end" and self._roll_call is not None:
-            self.guard(self._roll_call.meet)  # to hear of a rank that has failed since the last collective
+        elif name == "on_train_epoch_end":
+            self.guard(self.publish_if_due, args[0])
+        elif name == "on_train_end":
+            self.guard(self.publish_if_due, args[0], now=True)
+            self.guard(check_in)  # to hear of a rank that has failed since the last collective
         elif name in ("teardown", "on_exception"):
             self._catching(self._end_run)
         elif name in _BETWEEN_STEPS and self._off is not None:
             self._catching(self.step_cleanup.close)
         elif name == "state_dict" and result is None:
-            return {"format": STATE_FORMAT, "findings": self._state["findings"]}
+            return {"format": STATE_FORMAT, "findings": self.state.findings}
         return result
 
     def _open_roll_call(self, trainer: Trainer | None = None) -> None:
@@ -178,129 +195,3 @@ class Monitor(NNLabCallback):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
         self._install_guards()
-
-
-class SampledMonitor(Monitor):
-    """Measures the first step, every n-th and the last. Other steps carry no hook and cost nothing.
-
-    A subclass implements `wants`, `watch`, `collect`, `measure` and `draw`.
-    """
-
-    wanted: str
-    """What `wants` accepts, in words."""
-
-    def __init__(self, modules: Selector, every_n_train_steps: int) -> None:
-        super().__init__()
-        self.modules = check_selector(modules)
-        self.every_n_train_steps = check_int("every_n_train_steps", every_n_train_steps, 1)
-
-    def initial_state(self) -> dict[str, Any]:
-        return super().initial_state() | {"measurements": 0}
-
-    def wants(self, layer: nn.Module) -> bool:
-        """Whether this is a kind of layer that the monitor can measure."""
-        raise NotImplementedError
-
-    def watch(self, trainer: Trainer, capture: Capture, seen: dict[Any, Any]) -> None:
-        """Add hooks for this batch. They put what they see in `seen`."""
-        raise NotImplementedError
-
-    def collect(self, seen: dict[Any, Any]) -> Any:
-        """This rank's part of the measurement, on the CPU, to be sent to the others."""
-        raise NotImplementedError
-
-    def measure(self, trainer: Trainer, parts: list[Any]) -> None:
-        """Pool what the ranks collected, then log and report. Every rank runs it on the same `parts`."""
-        raise NotImplementedError
-
-    def draw(self, trainer: Trainer) -> None:
-        """Log pictures of the latest measurement."""
-
-    def layers(self, pl_module: LightningModule) -> dict[str, Any]:
-        """The layers to measure. They are looked up late, as SyncBatchNorm and FSDP replace some in set-up."""
-        if "layers" not in self.run:
-            self.run["layers"] = {}
-            try:
-                chosen = select(pl_module, self.modules)
-            except ValueError as error:
-                self.cannot_work(str(error))
-                return {}
-            self.run["layers"] = {name: layer for name, layer in chosen.items() if self.wants(layer)}
-            if not self.run["layers"]:
-                self.nothing_to_measure(f"no {self.wanted}")
-        layers: dict[str, Any] = self.run["layers"]
-        return layers
-
-    def nothing_to_measure(self, reason: str) -> None:
-        """That is a fault only if the user has chosen the layers."""
-        if self.modules is None:
-            self.does_not_apply(reason)
-        else:
-            self.cannot_work(
-                f"modules={list(self.modules)} selects {reason}. Change it, or remove this callback"
-            )
-
-    def left_out(self, topic: str, layers: Sequence[str], reason: str, remedy: str) -> None:
-        """Say that some layers were not measured: as a finding if the user chose them, and otherwise quietly."""
-        if self.modules is None:
-            self.note(
-                topic, f"{listing([x or 'the model' for x in layers], 2)}: {reason}" if layers else None
-            )
-        else:
-            self.report_layers("not_measured", layers, reason, remedy, topic, warn=True)
-
-    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.layers(pl_module)
-        self.run["monitored"] = any(tag.startswith(f"{self.group}/") for tag in monitored_tags(trainer))
-
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        if "seen" in self.run:  # the module skipped the last batch, and its end hook with it
-            self._abandon()
-        if loop.opens_step(trainer) and self.due(trainer):
-            self.watch(
-                trainer, self.step_cleanup.enter_context(Capture(self.guard)), self.run.setdefault("seen", {})
-            )
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if "seen" not in self.run:
-            return
-        seen = self.run["seen"]
-        self._abandon()
-        parts = ranks.gather(trainer, self.collect(seen))
-        self.state["measurements"] += 1
-        self.run["undrawn"] = True
-        self.measure(trainer, parts)
-        if self.state["measurements"] % _MEASUREMENTS_PER_PICTURE == 0:
-            self._draw(trainer)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._abandon()
-
-    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.state["measurements"]:
-            self.cannot_work("no training batch ran")
-        self._draw(trainer)
-
-    def due(self, trainer: Trainer) -> bool:
-        """Whether to measure the step that is opening. All ranks must agree."""
-        if loop.step(trainer) % self.every_n_train_steps == 0 or not self.state["measurements"]:
-            return True
-        if not self.run["even"]:
-            return False
-        # Whoever monitors one of our tags needs a fresh value each time that it looks.
-        looked_at = self.run["monitored"] and (
-            loop.last_step_of_epoch(trainer) or loop.validates_after_step(trainer)
-        )
-        return looked_at or loop.last_step_of_fit(trainer)
-
-    def _draw(self, trainer: Trainer) -> None:
-        if self.run.pop("undrawn", False):
-            self.draw(trainer)
-
-    def _abandon(self) -> None:
-        self.run.pop("seen", None)
-        self.step_cleanup.close()

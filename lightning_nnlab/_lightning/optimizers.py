@@ -8,6 +8,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_nnlab._torch.internals import FLAT_PARAMETER
 from lightning_nnlab._torch.modules import named_layers
 
 
@@ -30,7 +31,7 @@ def untouched(model: nn.Module, changed: Collection[str]) -> set[int]:
         (f"{name}.{key}".lstrip("."), parameter)
         for name, layer in named_layers(model).items()
         for key, parameter in layer.named_parameters(recurse=False)
-        if key != "_flat_param"
+        if key != FLAT_PARAMETER
     ]
     return {id(parameter) for _, parameter in named} - {
         id(parameter) for name, parameter in named if name in changed

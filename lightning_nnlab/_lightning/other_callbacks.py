@@ -9,7 +9,7 @@ from pytorch_lightning import Trainer
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from lightning_nnlab._lightning import loop
+from lightning_nnlab._lightning import internals, loop
 
 
 def callbacks(trainer: Trainer, class_name: str) -> list[Any]:
@@ -30,7 +30,7 @@ def forget_scores(trainer: Trainer) -> None:
         stopper.best_score = torch.tensor(math.inf if stopper.mode == "min" else -math.inf)
     for saver in callbacks(trainer, "ModelCheckpoint"):
         # One that saves between validations waits for the next one when its metric is missing.
-        if saver._every_n_train_steps or saver._train_time_interval:
+        if internals.saves_between_validations(saver):
             trainer.callback_metrics.pop(saver.monitor, None)
 
 
@@ -70,7 +70,7 @@ def _averages(trainer: Trainer) -> Iterator[tuple[nn.Module, torch.Tensor]]:
     """Each averaged copy of the model, with its count of updates."""
     for swa in callbacks(trainer, "StochasticWeightAveraging"):
         if swa.n_averaged is not None:
-            yield swa._average_model, swa.n_averaged
+            yield internals.average_of(swa), swa.n_averaged
     held = [value for callback in trainer.callbacks for value in vars(callback).values()]  # type: ignore[attr-defined]
     for value in (*held, *trainer.lightning_module.children()):
         if isinstance(value, AveragedModel):

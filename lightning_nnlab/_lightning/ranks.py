@@ -1,5 +1,6 @@
 """Agreement across a Trainer's processes. Every rank must make the same calls in the same order."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -14,6 +15,11 @@ T = TypeVar("T")
 def gather(trainer: Trainer, value: T) -> list[T]:
     """Each rank's `value`, in rank order. Tensors in it should be on the CPU."""
     return [value] if trainer.world_size == 1 else ranks.gather(value)
+
+
+def run_on_all(trainer: Trainer, action: Callable[[], T]) -> list[T]:
+    """The result of `action` on each rank. If it fails on one, it fails on all."""
+    return ranks.run_on_all_ranks(action, trainer.world_size > 1)
 
 
 def any_rank(trainer: Trainer, flag: bool) -> bool:

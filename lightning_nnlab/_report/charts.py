@@ -1,26 +1,20 @@
-"""Small line charts for TensorBoard.
-
-They are drawn with Pillow: importing matplotlib and drawing one figure would cost a short fit several percent.
-"""
+"""Line charts and sheets of samples, as pictures for the loggers."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+import numpy as np
+from numpy.typing import NDArray
 
-_WIDTH, _HEIGHT = 420, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 404, 46, 210
-_PAPER, _GRID, _INK = 255, 254, 0  # indices below 248 are the greys that smooth the text
-_COLOURS = [(0, 114, 178), (213, 94, 0), (0, 158, 115), (204, 121, 167), (230, 159, 0), (86, 180, 233)]
-_PALETTE = [level for grey in range(248) for level in [grey + 8] * 3] + [x for c in _COLOURS for x in c]
-_PALETTE += [228] * 3 + [255] * 3
+Picture = NDArray[np.uint8]
+"""(height, width, 3)."""
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_COLUMNS, _CAPTION_LENGTH = 6, 21
 
 
 class Panel(NamedTuple):
-    """One pair of axes. Text must be ASCII. Values that the axes cannot show are left out."""
+    """One pair of axes. Values that the axes cannot show are left out."""
 
     title: str
     x_label: str
@@ -30,99 +24,70 @@ class Panel(NamedTuple):
     log_y: bool = False
 
 
-def draw(panels: Sequence[Panel]) -> "Image":
+def draw(panels: Sequence[Panel]) -> Picture:
     """The panels in one column, since TensorBoard shrinks a picture to the width of its card."""
-    from PIL import Image
+    from matplotlib import ticker
 
-    picture = Image.new("P", (_WIDTH, len(panels) * _HEIGHT), _PAPER)
-    picture.putpalette(_PALETTE)
-    for index, panel in enumerate(panels):
-        picture.paste(_panel(panel), (0, index * _HEIGHT))
-    return picture
-
-
-def _panel(panel: Panel) -> "Image":
-    from PIL import Image, ImageDraw
-
-    def shown(value: float, log: bool) -> bool:
-        return math.isfinite(value) and (value > 0 or not log)
-
-    def write(words: str, x: float, y: float, align: float = 0) -> int:
-        stamp = lettering(words)
-        picture.paste(stamp, (round(x - align * stamp.width), round(y - stamp.height / 2)))
-        return stamp.width
-
-    picture = Image.new("P", (_WIDTH, _HEIGHT), _PAPER)
-    pen = ImageDraw.Draw(picture)
-    lines = {
-        name: [
-            (x, y)
-            for x, y in zip(panel.x, ys, strict=True)
-            if shown(x, panel.log_x) and shown(y, panel.log_y)
-        ]
-        for name, ys in panel.lines.items()
-    }
-    points = [point for line in lines.values() for point in line]
-    write(panel.title, _LEFT, 14)
-    if not points:
-        write("nothing to show", (_LEFT + _RIGHT) / 2, (_TOP + _BOTTOM) / 2, 0.5)
-        return picture
-    xs, ys = [x for x, _ in points], [y for _, y in points]
-    to_x, x_ticks = _axis(xs, panel.log_x, _LEFT, _RIGHT)
-    to_y, y_ticks = _axis(ys if panel.log_y else [0.0, *ys], panel.log_y, _BOTTOM, _TOP)
-    for tick in x_ticks:
-        pen.line([to_x(tick), _TOP, to_x(tick), _BOTTOM], _GRID)
-        write(f"{tick:.4g}", to_x(tick), _BOTTOM + 11, 0.5)
-    for tick in y_ticks:
-        pen.line([_LEFT, to_y(tick), _RIGHT, to_y(tick)], _GRID)
-        write(f"{tick:.4g}", _LEFT - 5, to_y(tick), 1)
-    pen.line([_LEFT, _TOP, _LEFT, _BOTTOM, _RIGHT, _BOTTOM], _INK)
-    write(panel.x_label, (_LEFT + _RIGHT) / 2, _BOTTOM + 28, 0.5)
-    legend = _LEFT
-    for index, (name, line) in enumerate(lines.items()):
-        colour, pixels = 248 + index % len(_COLOURS), [(to_x(x), to_y(y)) for x, y in line]
-        pen.line(pixels, colour, 2)
-        for x, y in pixels if len(pixels) <= 40 else []:
-            pen.ellipse([x - 2.5, y - 2.5, x + 2.5, y + 2.5], colour)
-        if name and line:
-            pen.line([legend, 33, legend + 14, 33], colour, 3)
-            legend += 30 + write(name, legend + 18, 32)
-    return picture
+    figure, count = _figure(4.4, 2.6 * len(panels)), len(panels)
+    for at, panel in enumerate(panels):
+        axes = figure.add_axes((0.15, (count - at - 0.83) / count, 0.81, 0.7 / count))
+        axes.set(xscale="log" if panel.log_x else "linear", yscale="log" if panel.log_y else "linear")
+        for colour, (name, ys) in zip(_COLOURS, panel.lines.items(), strict=False):
+            pairs = zip(panel.x, ys, strict=True)
+            if points := [(x, y) for x, y in pairs if _fits(x, panel.log_x) and _fits(y, panel.log_y)]:
+                axes.plot(
+                    *zip(*points, strict=True), ".-" if len(points) <= 40 else "-", color=colour, label=name
+                )
+        if not panel.log_y:
+            axes.axhline(0, color="0.6", linewidth=0.6)
+        for axis, is_log in ((axes.xaxis, panel.log_x), (axes.yaxis, panel.log_y)):
+            axis.set_major_formatter("{x:.4g}")
+            axis.set_minor_locator(ticker.NullLocator())
+            if not is_log or np.ptp(np.log10(axis.get_view_interval())) < 1.5:
+                axis.set_major_locator(ticker.MaxNLocator(5, integer=axis is axes.xaxis and not is_log))
+        axes.set_title(panel.title, loc="left", fontsize=10, y=1, parse_math=False)
+        axes.set_xlabel(panel.x_label, fontsize=9)
+        axes.tick_params(labelsize=8)
+        axes.grid(color="0.9")
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(fontsize=8, framealpha=0.6)
+    return _rendered(figure)
 
 
-def _axis(
-    values: list[float], log: bool, start: int, end: int
-) -> tuple[Callable[[float], float], list[float]]:
-    """The map from values to pixels, and round values for the ticks."""
-    scale: Callable[[float], float] = math.log10 if log else float
-    low, high = scale(min(values)), scale(max(values))
-    margin = 0.05 * (high - low) or 0.5
-    low, high = low - margin, high + margin
-    if log and high - low > 1:
-        stride = math.ceil((high - low) / 6)
-        powers = range(max(-307, math.floor(low)), min(308, math.ceil(high)), stride)
-        ticks = [factor * 10.0**power for power in powers for factor in ((1, 3) if high - low < 3 else (1,))]
-    else:
-        first, last = (10**low, 10**high) if log else (low, high)
-        unit = 10.0 ** math.floor(math.log10((last - first) / 6))
-        gap = next(factor * unit for factor in (1, 2, 5, 10) if (last - first) / (factor * unit) <= 6.01)
-        gap = max(gap, 1) if all(isinstance(value, int) for value in values) else gap
-        ticks = [count * gap for count in range(math.ceil(first / gap), math.floor(last / gap) + 1)]
-    ticks = [tick for tick in ticks if low <= scale(tick) <= high]
-    return lambda value: start + (end - start) * (scale(value) - low) / (high - low), ticks
+def sheet(images: Sequence[Picture], captions: Sequence[Sequence[str]]) -> Picture:
+    """The images in rows, each above its lines of text."""
+    columns, rows = min(len(images), _COLUMNS), math.ceil(len(images) / _COLUMNS)
+    axes = _figure(1.5 * columns, 1.8 * rows).add_axes((0, 0, 1, 1))
+    for at, (image, lines) in enumerate(zip(images, captions, strict=True)):
+        left, top = 1.5 * (at % columns) + 0.1, 1.8 * (at // columns) + 0.1
+        height, width = np.array(image.shape[:2]) * 1.1 / max(image.shape[:2])
+        axes.imshow(image, extent=(left, left + width, top + height, top))
+        cut = [x if len(x) <= _CAPTION_LENGTH else f"{x[: _CAPTION_LENGTH - 1]}…" for x in lines]
+        axes.text(left, top + 1.15, "\n".join(cut), fontsize=8, va="top", parse_math=False)
+    axes.set(xlim=(0, 1.5 * columns), ylim=(1.8 * rows, 0))
+    axes.set_axis_off()
+    return _rendered(axes.figure)
 
 
-@lru_cache(maxsize=512)
-def lettering(words: str) -> "Image":
-    from PIL import Image, ImageDraw
+def can_write(text: str) -> bool:
+    """Whether matplotlib's font has these characters. Its `font.family` setting may name one that has more."""
+    from matplotlib import font_manager
 
-    stamp = Image.new("L", (math.ceil(_font().getlength(words)) + 1, 16), 247)
-    ImageDraw.Draw(stamp).text((0, 0), words, _INK, _font())
-    return Image.frombytes("P", stamp.size, stamp.tobytes())
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    return all(font.get_char_index(ord(character)) for character in text)
 
 
-@cache
-def _font() -> Any:
-    from PIL import ImageFont
+def _fits(value: float, is_log: bool) -> bool:
+    return value == 0 if not is_log and not value else 1e-100 < (value if is_log else abs(value)) < 1e100
 
-    return ImageFont.load_default(13)
+
+def _figure(width: float, height: float) -> Any:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    return FigureCanvasAgg(Figure((width, height), dpi=100, facecolor="white")).figure
+
+
+def _rendered(figure: Any) -> Picture:
+    figure.canvas.draw()
+    return np.asarray(figure.canvas.buffer_rgba())[..., :3].copy()

@@ -24,6 +24,17 @@ class Finding(NamedTuple):
         return f"{self.subject}: {self.evidence}; {self.remedy}"
 
 
+class Verdict(NamedTuple):
+    """What one callback has to say at the end of a fit."""
+
+    name: str
+    vouches: bool
+    """Whether it measured the run, so that having no finding means something."""
+    findings: Sequence[Finding]
+    notes: Sequence[str]
+    """What did not apply."""
+
+
 def _sections(monitors: Sequence[str], findings: Sequence[Finding]) -> list[tuple[str, list[Finding]]]:
     """What was found, then what could not be looked at, each under its heading."""
     found = [finding for finding in findings if finding.kind != "not_measured"]

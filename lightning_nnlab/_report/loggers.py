@@ -1,12 +1,10 @@
 """One adapter for each logger. They are matched by class name, since each namespace has its own classes."""
 
-import io
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from lightning_nnlab._report.charts import Picture
 
 
 class Adapter:
@@ -22,7 +20,7 @@ class Adapter:
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         self.logger.log_metrics(dict(values), step=step)
 
-    def image(self, tag: str, picture: "Image", step: int) -> None:
+    def image(self, tag: str, picture: Picture, step: int) -> None:
         pass
 
     def text(self, tag: str, plain: str, markdown: str, step: int) -> None:
@@ -47,16 +45,8 @@ class _CSV(Adapter):
 class _TensorBoard(_CSV):
     shows_pictures = True
 
-    def image(self, tag: str, picture: "Image", step: int) -> None:
-        """`add_image` would spend five times as long, on conversions and compression."""
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
-        picture.save(png := io.BytesIO(), "PNG", compress_level=1)
-        encoded = Summary.Image(
-            width=picture.width, height=picture.height, encoded_image_string=png.getvalue()
-        )
-        summary = Summary(value=[Summary.Value(tag=tag, image=encoded)])
-        self.logger.experiment._get_file_writer().add_summary(summary, step)
+    def image(self, tag: str, picture: Picture, step: int) -> None:
+        self.logger.experiment.add_image(tag, picture, step, dataformats="HWC")
 
     def text(self, tag: str, plain: str, markdown: str, step: int) -> None:
         self.logger.experiment.add_text(tag, markdown, step)
@@ -73,8 +63,8 @@ class _TensorBoard(_CSV):
 class _Wandb(Adapter):
     shows_pictures = uploads = True
 
-    def image(self, tag: str, picture: "Image", step: int) -> None:
-        self.logger.log_image(tag, [picture.convert("RGB")], step=step)
+    def image(self, tag: str, picture: Picture, step: int) -> None:
+        self.logger.log_image(tag, [picture], step=step)
 
     def text(self, tag: str, plain: str, markdown: str, step: int) -> None:
         self.logger.log_text(
@@ -91,9 +81,9 @@ class _MLflow(Adapter):
             {re.sub(r"[^\w/. -]", "_", x, flags=re.A).rstrip("/"): values[x] for x in values}, step
         )
 
-    def image(self, tag: str, picture: "Image", step: int) -> None:
+    def image(self, tag: str, picture: Picture, step: int) -> None:
         client, run = self.logger.experiment, self.logger.run_id
-        client.log_image(run, picture.convert("RGB"), key=tag, step=step, synchronous=True)
+        client.log_image(run, picture, key=tag, step=step, synchronous=True)
 
     def text(self, tag: str, plain: str, markdown: str, step: int) -> None:
         self.logger.experiment.log_text(self.logger.run_id, markdown, f"{tag}.md")
@@ -102,8 +92,8 @@ class _MLflow(Adapter):
 class _Comet(Adapter):
     shows_pictures = uploads = True
 
-    def image(self, tag: str, picture: "Image", step: int) -> None:
-        self.logger.experiment.log_image(picture.convert("RGB"), name=tag, step=step)
+    def image(self, tag: str, picture: Picture, step: int) -> None:
+        self.logger.experiment.log_image(picture, name=tag, step=step)
 
     def text(self, tag: str, plain: str, markdown: str, step: int) -> None:
         self.logger.experiment.log_text(plain, step=step, metadata={"name": tag})

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_nnlab._torch.internals import BatchNorm
 from lightning_nnlab._torch.moments import Moments
 
 
 def has_statistics(layer: nn.Module) -> bool:
-    return isinstance(layer, _BatchNorm) and layer.running_mean is not None
+    return isinstance(layer, BatchNorm) and layer.running_mean is not None
 
 
 def is_updated(layer: Any) -> bool:

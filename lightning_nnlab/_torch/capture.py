@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
+
+from lightning_nnlab._torch import internals
 
 Guard = Callable[..., Any]
 """`guard(work, *args)` calls `work(*args)`. A monitor's catches any error, and then returns `None`."""
@@ -44,9 +45,9 @@ def unobserved() -> Iterator[None]:
     Selective activation checkpointing counts operators through a dispatch mode, and an extra one that it
     can see corrupts the gradients.
     """
-    with torch._C.DisableTorchFunction(), torch.no_grad(), torch._C._DisableAutocast():
-        if torch._C._len_torch_dispatch_stack():
-            with _disable_current_modes():
+    with internals.without_function_modes(), torch.no_grad(), internals.without_autocast():
+        if internals.count_dispatch_modes():
+            with internals.without_dispatch_modes():
                 yield
         else:
             yield
@@ -64,16 +65,6 @@ def without_cudnn_dropout(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         torch.backends.cudnn.enabled = True
-
-
-def in_transform() -> bool:
-    """Whether a `torch.func` transform is running. torch has no public way to ask."""
-    return torch._C._are_functorch_transforms_active()
-
-
-def in_backward() -> bool:
-    """Whether this forward call is activation checkpointing's second pass."""
-    return torch._C._current_graph_task_id() != -1
 
 
 class Capture(ExitStack):
@@ -96,6 +87,6 @@ class Capture(ExitStack):
 
 def _observe(observer: Callable[[Tensor], None], args: Any, kwargs: dict[str, Any]) -> None:
     value = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
-    if value is not None and not in_backward():
+    if value is not None and not internals.in_backward():
         with unobserved():
             observer(value.detach())

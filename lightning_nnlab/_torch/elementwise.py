@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from lightning_nnlab._torch.capture import in_transform
+from lightning_nnlab._torch import internals
+from lightning_nnlab._torch.internals import in_transform
 
 # Elements per block on the CPU. A few float32 blocks stay in cache, so a chain of in-place operations
 # reads main memory once, and allocates nothing of the input's size but its result.
@@ -41,7 +42,7 @@ def along(values: Tensor, x: Tensor, dim: int, owner: str) -> Tensor:
 
 def is_eager() -> bool:
     """Whether no compiler, tracer or transform is at work. Those need the formula, and cannot read values."""
-    return not (torch.compiler.is_compiling() or torch._C._is_tracing() or in_transform())
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or in_transform())
 
 
 def is_plain(*tensors: Tensor) -> bool:
@@ -58,11 +59,7 @@ def is_plain(*tensors: Tensor) -> bool:
 
 def is_plain_backward(grad: Tensor) -> bool:
     """Whether a backward pass may work in place: it is neither differentiated again nor batched."""
-    return (
-        not torch.is_grad_enabled()
-        and is_plain(grad)
-        and not torch._C._functorch.is_legacy_batchedtensor(grad)
-    )
+    return not torch.is_grad_enabled() and is_plain(grad) and not internals.is_batched(grad)
 
 
 def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

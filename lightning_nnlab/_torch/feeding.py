@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_nnlab._torch.batches import cloned, map_tensors, size_in_bytes
-from lightning_nnlab._torch.modules import named_layers
+from lightning_nnlab._torch.modules import is_wrapper, named_layers
 
 Forward = Callable[[Any], object]
 """Runs the model on one batch."""
@@ -45,7 +45,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """Without data parallelism, whose every call would wait for the other ranks or copy the layers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    inner = getattr(model, "_orig_mod", model)
+    inner = next(model.children()) if is_wrapper(model) else model
     return inner.module if isinstance(inner, (DistributedDataParallel, nn.DataParallel)) else model
 
 

@@ -1,20 +1,22 @@
 """Naming and selecting the layers of a model, whatever it has been wrapped in."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Any
 
 from torch import Tensor, nn
 
+from lightning_nnlab._torch.internals import FLAT_PARAMETER, WRAPPED, is_flattened
 from lightning_nnlab._torch.ranks import check_in
 
 Selector = str | type[nn.Module] | Sequence[str | type[nn.Module]] | None
 """Name patterns (`"encoder.*"`), module types, or type names (`"Conv2d"`). `None` is the whole model."""
+Layers = dict[str, Any]
+Visit = Callable[[Layers], Iterable[tuple[str, Any]]]
+"""Yields each layer while its parameters are whole and can be edited. `dict.items` does, unless they are sharded."""
 
-# The attributes under which torch.compile, FSDP and activation checkpointing keep the real module.
-_WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 _LIBRARY_FOLDERS = frozenset({"site-packages", "dist-packages", "hub", "huggingface"})
 
 
@@ -24,14 +26,34 @@ def named_layers(model: nn.Module) -> dict[str, nn.Module]:
     Keep modules in sets and dicts by their `id`: a torchmetrics metric changes its hash, and equals everything.
     """
     return {
-        ".".join(part for part in name.split(".") if part not in _WRAPPED): module
+        ".".join(part for part in name.split(".") if part not in WRAPPED): module
         for name, module in model.named_modules()
         if not is_wrapper(module)
     }
 
 
+def leaf_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [
+        (name, layer) for name, layer in named_layers(model).items() if next(layer.children(), None) is None
+    ]
+
+
+def each_parameter(layers: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each floating-point parameter of the layers, with its path and its layer. A tied one comes once."""
+    seen: dict[int, Tensor] = {}
+    for name, layer in layers:
+        for key, parameter in layer.named_parameters(recurse=False):
+            if key != FLAT_PARAMETER and id(parameter) not in seen and has_values(parameter):
+                seen[id(parameter)] = parameter
+                yield f"{name}.{key}".lstrip("."), layer, parameter
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and (tensor.is_floating_point() or tensor.is_complex())
+
+
 def is_wrapper(module: nn.Module) -> bool:
-    return not _WRAPPED.isdisjoint(module._modules)
+    return any(name in WRAPPED for name, _ in module.named_children())
 
 
 def network_layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -61,8 +83,7 @@ def is_sharded(model: nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     kinds = () if fsdp is None else (fsdp.FullyShardedDataParallel, fsdp.FSDPModule)
     return any(isinstance(layer, kinds) for layer in model.modules()) or any(
-        hasattr(parameter, "device_mesh") or hasattr(parameter, "_fsdp_flattened")
-        for parameter in model.parameters()
+        hasattr(parameter, "device_mesh") or is_flattened(parameter) for parameter in model.parameters()
     )
 
 
@@ -120,7 +141,7 @@ def _type_names(layer: nn.Module) -> set[str]:
 
 def listing(names: Sequence[object], limit: int = 4) -> str:
     """`a, b and 3 more`, for messages."""
-    shown = ", ".join(map(str, names[:limit]))
+    shown = ", ".join(str(name) or "the model" for name in names[:limit])
     return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
 
 

@@ -6,19 +6,21 @@ been through is not run again: its output is replayed. So a sweep costs little m
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial, wraps
+from functools import partial
 from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_nnlab._torch import internals
 from lightning_nnlab._torch.batches import cloned, size_in_bytes, tensors_in
-from lightning_nnlab._torch.capture import eager, in_backward, unobserved
+from lightning_nnlab._torch.capture import eager, unobserved
 from lightning_nnlab._torch.devices import spare_memory, values_at
 from lightning_nnlab._torch.feeding import Forward, held
+from lightning_nnlab._torch.internals import in_backward
 from lightning_nnlab._torch.modules import is_sharded, named_layers
+from lightning_nnlab._torch.patching import patched
 from lightning_nnlab._torch.random_state import borrowed_rng
 from lightning_nnlab._torch.ranks import RankLeft, RanksApart, run_on_all_ranks, world_size
 from lightning_nnlab._torch.snapshot import Snapshot
@@ -39,7 +41,7 @@ class _Unfaithful(Exception):
     """Replaying outputs does not give what the model computes."""
 
 
-class _OnCollective(TorchDispatchMode):
+class _OnCollective(internals.DispatchMode):
     """Calls `action` before each operator that communicates with other ranks."""
 
     supports_higher_order_operators = True
@@ -234,14 +236,8 @@ class Passes:
     def _standing_in(self) -> Iterator[None]:
         with ExitStack() as stack:
             for layer in named_layers(self._model).values() if self._memory else self._layers:
-                if isinstance(layer, torch.jit.ScriptModule):
-                    continue
-                own = vars(layer)
-                if "forward" in own:
-                    stack.callback(own.__setitem__, "forward", own["forward"])
-                else:
-                    stack.callback(own.pop, "forward", None)
-                own["forward"] = wraps(layer.forward)(partial(self._call, layer, layer.forward))
+                if not isinstance(layer, torch.jit.ScriptModule):
+                    stack.enter_context(patched(layer, "forward", partial(self._call, layer)))
             yield
 
     def _call(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -56,14 +56,3 @@ def _borrow_device_generator(stack: ExitStack, seed: int | None) -> None:
         stack.callback(backend.set_rng_state, backend.get_rng_state())
         if seed is not None:
             backend.manual_seed(seed)
-
-
-@contextmanager
-def borrowed_cpu_generator(*key: object) -> Iterator[None]:
-    """The same for code that draws only from torch on the CPU, which spares copying Python's and NumPy's state."""
-    state = torch.default_generator.get_state()
-    try:
-        torch.default_generator.manual_seed(derive_seed(*key))
-        yield
-    finally:
-        torch.default_generator.set_state(state)

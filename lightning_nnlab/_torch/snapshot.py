@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.nn.modules.lazy import LazyModuleMixin
 
+from lightning_nnlab._torch import internals
+from lightning_nnlab._torch.batches import tensors_in
 from lightning_nnlab._torch.modules import is_installed, is_wrapper
 
-_HOOKS = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+_HOOKS = frozenset(vars(nn.Module())) - {"training", *internals.MODULE_TABLES}
 _COPIED_BYTES = 2**26  # tensors beyond this much are copied only when something writes to them
 _SMALL_BYTES = 2**16  # always copied, as BatchNorm writes its statistics without declaring it
 _LONGEST_SEARCHED = 2048  # a longer container holds data, of which only what is appended is taken back
@@ -105,7 +106,7 @@ class Snapshot(ExitStack):
                 continue
             self._seen[id(layer)] = layer
             # A wrapper's attributes are FSDP's or the compiler's, and a lazy layer cannot be made lazy again.
-            if is_wrapper(layer) or hasattr(layer, "_initialize_hook"):
+            if is_wrapper(layer) or (isinstance(layer, LazyModuleMixin) and layer.has_uninitialized_params()):
                 self.callback(vars(layer).__setitem__, "training", layer.training)
             else:
                 inner += [*self._attributes(layer, _HOOKS), type(layer)]
@@ -152,7 +153,9 @@ class Snapshot(ExitStack):
     def _tensor(self, tensor: Any) -> None:
         if (
             nn.parameter.is_lazy(tensor)
-            or (tensor.requires_grad and tensor._base is not None)  # FSDP leaves these in place of parameters
+            or (
+                tensor.requires_grad and internals.view_base(tensor) is not None
+            )  # FSDP leaves these in place of parameters
             or not tensor.is_leaf
             or tensor.layout != torch.strided
             or tensor.is_meta
@@ -167,7 +170,7 @@ class Snapshot(ExitStack):
             return
         else:
             values = tensor.data
-            if not hasattr(tensor, "_fsdp_flattened"):  # FSDP moves these itself
+            if not internals.is_flattened(tensor):  # FSDP moves these itself
                 self.callback(_rebind, tensor, values, tensor.grad)
                 tensor.grad = None
         if not values.untyped_storage().size() or 0 in values.stride():  # freed, or expanded and read-only
@@ -184,7 +187,7 @@ class Snapshot(ExitStack):
         self.callback(lambda: values.untyped_storage().size() and values.data.copy_(before))
 
 
-class _CopyOnWrite(TorchDispatchMode):
+class _CopyOnWrite(internals.DispatchMode):
     """Calls `copy` on each watched tensor just before the first operator that writes to its memory."""
 
     supports_higher_order_operators = True
@@ -195,13 +198,11 @@ class _CopyOnWrite(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (schema := getattr(func, "_schema", None)) is not None and schema.is_mutable:
-            given = dict(zip((x.name for x in schema.arguments), args, strict=False)) | kwargs
-            for tensor in tree_leaves([given.get(x.name) for x in schema.arguments if x.is_write]):
-                tensor = getattr(tensor, "_local_tensor", tensor)
-                if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
-                    for values in self._watched.pop(tensor.untyped_storage().data_ptr(), ()):
-                        self._copy(values)
+        for tensor in tensors_in(internals.written_arguments(func, args, kwargs)):
+            tensor = tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor  # type: ignore[attr-defined]
+            if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided:
+                for values in self._watched.pop(tensor.untyped_storage().data_ptr(), ()):
+                    self._copy(values)
         return func(*args, **kwargs)
 
 

@@ -17,6 +17,8 @@ from lightning_nnlab.optim.learned import CHECKPOINT_KEY
 
 _LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"cross_entropy": F.cross_entropy, "mse": F.mse_loss}
 
+from lightning_nnlab._torch.internals import initialiser
+
 
 class MetaLearner(LightningModule):
     """Trains a `CoordinateLSTM` to train another network (Andrychowicz et al. 2016, arXiv 1606.04474).
@@ -68,7 +70,7 @@ class MetaLearner(LightningModule):
         self.network = CoordinateLSTM(hidden, scale=scale, p=p)
         learner = MLP(in_features, out_features, width, depth, activation) if learner is None else learner
         for name, layer in learner.named_modules():
-            if any(p.requires_grad for p in layer.parameters(recurse=False)) and _resetter(layer) is None:
+            if any(p.requires_grad for p in layer.parameters(recurse=False)) and initialiser(layer) is None:
                 raise ValueError(
                     f"each episode needs fresh weights, but {name or 'learner'} has no reset_parameters()"
                 )
@@ -81,7 +83,7 @@ class MetaLearner(LightningModule):
         learner = deepcopy(self._template[0]).cpu().train()
         with borrowed_rng(seed):
             for layer in reversed(list(learner.modules())):  # a parent has the last word on its children
-                if (reset := _resetter(layer)) and any(p.requires_grad for p in layer.parameters()):
+                if (reset := initialiser(layer)) and any(p.requires_grad for p in layer.parameters()):
                     reset()
         return learner.to(self.device, self.network.output.weight.dtype)
 
@@ -175,7 +177,3 @@ class MetaLearner(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[CHECKPOINT_KEY] = self.network.pack()
-
-
-def _resetter(layer: nn.Module) -> Callable[[], None] | None:
-    return getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)

@@ -11,11 +11,6 @@ from lightning_nnlab._torch.elementwise import blocks, is_eager, is_plain, is_pl
 
 _SMALL = 1 << 16  # elements
 
-# Chebyshev fits in r² of sin(πr)/r and cos(πr) for |r| ≤ ½, lowest power first; the error is under 5e-8.
-_SINE = (3.14159264, -5.167710077, 2.550077387, -0.5982904113, 0.07765591225)
-_COSINE = (0.999999953, -4.934792802, 4.058410791, -1.331872973, 0.2196824236)
-_TERMS = {fit: torch.tensor(fit, dtype=torch.float32, device="cpu").unbind() for fit in (_SINE, _COSINE)}
-
 
 def snake(x: Tensor, a: Tensor) -> Tensor:
     """x + sin²(ax)/a, which is x at a = 0. `a` must broadcast to the shape of `x`.
@@ -65,29 +60,6 @@ def _sinc(u: Tensor, sine: Tensor) -> Tensor:
     return torch.where(near, series, sine / torch.where(near, 1.0, u))
 
 
-def _waves(x: Tensor, a: Tensor, with_cosine: bool) -> list[Tensor]:
-    """sin(ax) and perhaps cos(ax) as new tensors, up to a sign that they share and Snake ignores.
-
-    torch's float32 sine can cost the CPU as much as fifteen multiplications. Snake's period is π, so one
-    rounding reduces the angle for both waves, and two short polynomials finish in about half that time.
-    """
-    if not (x.is_cpu and a.dtype == torch.float32 and x.numel() > _SMALL):
-        angle = x * a
-        return [angle.sin(), angle.cos_()] if with_cosine else [angle.sin_()]
-    turns = x * (a / math.pi)
-    square = turns.round()
-    torch.square(turns.sub_(square), out=square)
-    waves = []
-    for fit in (_SINE, _COSINE) if with_cosine else (_SINE,):
-        terms = _TERMS[fit]
-        total = torch.add(terms[3], square, alpha=fit[4])
-        for term in terms[2::-1]:
-            torch.addcmul(term, total, square, out=total)
-        waves.append(total)
-    waves[0].mul_(turns)
-    return waves
-
-
 class _Kernel(torch.autograd.Function):
     """Works in place on cache-sized blocks, and keeps only its inputs for the backward pass."""
 
@@ -99,7 +71,7 @@ class _Kernel(torch.autograd.Function):
         ctx.nonzero = nonzero = a.masked_fill(a.abs() < tiny, tiny)
         y = torch.empty_like(x)
         for x_part, y_part, a_part, divisor in blocks(x, y, a, nonzero):
-            (sine,) = _waves(x_part, a_part, with_cosine=False)
+            sine = (x_part * a_part).sin_()
             torch.addcdiv(x_part, sine.square_(), divisor, out=y_part)
         return y
 
@@ -119,7 +91,8 @@ class _Kernel(torch.autograd.Function):
             return grad_x, (grad * ratio * (2 * wide * cosine - ratio)).sum_to_size(a.shape)
         grad_x, grad_a = torch.empty_like(x), torch.zeros_like(a)
         for x_part, g, out_x, a_part, out_a in blocks(x, grad, grad_x, ctx.nonzero, grad_a):
-            sine, cosine = _waves(x_part, a_part, with_cosine=True)
+            angle = x_part * a_part
+            sine, cosine = angle.sin(), angle.cos_()
             torch.addcmul(g, g, sine * cosine, value=2, out=out_x)
             if learnable:
                 ratio = sine.div_(a_part)

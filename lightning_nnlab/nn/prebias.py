@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lightning_nnlab._torch.capture import in_backward, in_transform
 from lightning_nnlab._torch.checks import check_int
 from lightning_nnlab._torch.elementwise import along, working_dtype
+from lightning_nnlab._torch.internals import in_backward, in_transform
 
 
 def _observe(x: Tensor, mean: Tensor, count: Tensor, dim: int, batches: int) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_nnlab._torch.checks import check_choice
+from lightning_nnlab._torch.internals import own_children
 from lightning_nnlab.nn.activations import ACTIVATIONS, activation
 
 # Sigmoid and tanh are usually gates or outputs, whose range matters, so they are replaced only on request.
@@ -100,8 +101,8 @@ def _kinds(old: Any) -> tuple[type[nn.Module], ...]:
 
 def _children(parent: nn.Module) -> Iterable[tuple[str, nn.Module]]:
     """Every child under every name, and a stand-in for a Transformer layer's activation function."""
-    yield from ((name, child) for name, child in parent._modules.items() if child is not None)
-    holds_function = isinstance(parent, _TRANSFORMER_LAYERS) and "activation" not in parent._modules
+    yield from ((name, child) for name, child in own_children(parent).items() if child is not None)
+    holds_function = isinstance(parent, _TRANSFORMER_LAYERS) and "activation" not in own_children(parent)
     if holds_function and parent.activation in _FUNCTIONS:
         yield "activation", _FUNCTIONS[parent.activation]().train(parent.training)
 

@@ -6,6 +6,7 @@ import warnings
 from contextlib import nullcontext
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
@@ -14,6 +15,7 @@ import torch.multiprocessing as mp
 from torch.utils.data import DataLoader, default_collate
 
 from lightning_nnlab import BatchNormMonitor, WarmStartMonitor
+from lightning_nnlab._report import charts
 from lightning_nnlab._torch import ranks
 from tests import kit
 from tests.conformance import faults, promises, ranks_worker
@@ -31,7 +33,8 @@ ENTRANCES = {
     *(f"_LoaderStandIn.__{x}__" for x in ("class", "getattr", "setattr", "len", "iter")),
     *("IndexedLoader.open", "IndexedLoader._open_library_iterator", "_NotingSampler.__iter__"),
     *(f"{kind}.__{x}__" for kind in ("_Drawing", "_Delivery") for x in ("init", "next")),
-    *(f"{kind}.__call__" for kind in ("TracingCollate", "_ExtraHook", "AroundTrainingStep", "_StandIn")),
+    *(f"{kind}.__call__" for kind in ("TracingCollate", "Patch", "_Listener")),
+    *("_before", "SignalTrace.around"),
     *("LayerFollower._hook.<locals>.enter", "LayerFollower._hook.<locals>.leave"),
     *("Capture.inputs.<locals>.hook", "SignalTrace.__torch_function__"),
 }
@@ -44,6 +47,14 @@ RESTORERS = {
     "LayerFollower._unhook",
     "_remove",
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_pictures():
+    """Rendering would take most of these hundreds of fits."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(charts, "draw", lambda panels: np.zeros((4, 4, 3), np.uint8))
+        yield
 
 
 def targets(counts):

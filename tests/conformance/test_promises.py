@@ -59,9 +59,8 @@ def test_a_later_state_format_is_refused(name):
 
 
 class LeaksAHook(BatchNormMonitor):
-    def start(self, trainer, pl_module):
-        super().start(trainer, pl_module)
-        pl_module.net[0].register_forward_hook(lambda *_: None)
+    def ready(self, trainer):
+        trainer.lightning_module.net[0].register_forward_hook(lambda *_: None)
 
 
 class LeaksOnlyOnErrors(BatchNormMonitor):

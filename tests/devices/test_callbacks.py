@@ -62,7 +62,7 @@ def test_a_streams_batches_wait_on_the_host_when_the_device_is_full(monkeypatch)
         setup, held = SETUPS["iterable_dataset"](), []
         callback = RecalibrateBatchNorm()
         note = kit.hook(
-            "on_train_epoch_end", lambda *_: held.append(callback.run["recent"].batches()[0]["image"])
+            "on_train_epoch_end", lambda *_: held.append(callback.run.recent.batches()[0]["image"])
         )
         kit.fit(callback, note, model=setup.model, data=setup.data, max_epochs=2)
         return kit.weights(setup.model), held[-1].device

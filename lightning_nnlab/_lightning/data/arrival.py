@@ -1,6 +1,7 @@
 """Noticing that new training data has arrived."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from pytorch_lightning import Trainer
@@ -9,14 +10,37 @@ from torch.utils.data import DistributedSampler
 from lightning_nnlab._lightning import loop, ranks
 from lightning_nnlab._lightning.data import datasets
 
-_ABSENT = object()
+
+@dataclass
+class DataRecord:
+    """The training data as last seen, for the caller to checkpoint."""
+
+    size: int = 0
+    version: list[str] = field(default_factory=list)
+    ranks: int = 0
+    largest: int = 0
+    """Of the ranks' parts."""
+
+
+def _holders(trainer: Trainer) -> list[Any]:
+    """What may have a `data_version`: the datamodule, then the datasets."""
+    data = (getattr(loader, "dataset", loader) for loader in loop.train_loaders(trainer))
+    return [loop.datamodule(trainer), *(part for x in data for part in datasets.nested(x))]
+
+
+def data_version(trainer: Trainer) -> str:
+    return str([x.data_version for x in _holders(trainer) if hasattr(x, "data_version")])
+
+
+def will_have_grown(trainer: Trainer, record: DataRecord) -> bool:
+    """For use as a batch is drawn, where ranks cannot meet. Another draw of the same size is no arrival."""
+    return sum(datasets.sample_count(loader) or 0 for loader in loop.train_loaders(trainer)) > record.size
 
 
 class Arrivals:
     """Compares the training data with a record, at the start of each optimiser step.
 
-    Other hooks will not do: a resume can skip the start of an epoch, and loads the data twice. The record is
-    the caller's to checkpoint, and starts as an empty dict.
+    Other hooks will not do: a resume can skip the start of an epoch, and loads the data twice.
     """
 
     def __init__(self, warn: Callable[[str, str], None]) -> None:
@@ -26,7 +50,7 @@ class Arrivals:
         self._holders: list[Any] = []
         self._versions: list[str] = []
 
-    def check(self, trainer: Trainer, record: dict[str, Any], forced: bool = False) -> tuple[bool, bool]:
+    def check(self, trainer: Trainer, record: DataRecord, forced: bool = False) -> tuple[bool, bool]:
         """Whether the data has grown or changed its `data_version`, and whether any rank is `forced`. Collective."""
         changed = self._look(trainer)
         if not ranks.any_rank(trainer, changed or forced):
@@ -43,13 +67,13 @@ class Arrivals:
         )
         sizes, versions, triggers = zip(*ranks.gather(trainer, (own, self._versions, forced)), strict=True)
         size, version = sum(sizes), sorted({version for listed in versions for version in listed})
-        grown = 0 < record.get("size", 0) < size
-        if record.get("ranks") != len(sizes):
+        grown = 0 < record.size < size
+        if record.ranks != len(sizes):
             # Behind a sampler that we do not know, each rank may hold all the data, and more ranks are not more data.
-            grown &= max(sizes) > record.get("largest", 0)
+            grown &= max(sizes) > record.largest
         # Ranks may learn of one new version at different steps, and it still counts once.
-        renewed = bool(record.get("version")) and not set(version) <= set(record["version"])
-        record.update(size=size, version=version, ranks=len(sizes), largest=max(sizes))
+        renewed = bool(record.version) and not set(version) <= set(record.version)
+        record.size, record.version, record.ranks, record.largest = size, version, len(sizes), max(sizes)
         return grown or renewed, any(triggers)
 
     def _look(self, trainer: Trainer) -> bool:
@@ -59,16 +83,16 @@ class Arrivals:
         reloads = trainer.reload_dataloaders_every_n_epochs > 0  # type: ignore[attr-defined]
         if reloaded:
             self._load, self._counts = loop.current_load(trainer), [datasets.sample_count(x) for x in loaders]
-            inner = [part for x in loaders for part in datasets.nested(getattr(x, "dataset", x))]
-            self._holders = [loop.datamodule(trainer), *inner]
+            self._holders = _holders(trainer)
         elif reloads and None not in self._counts:
             return False  # whatever has changed reaches training with the next load
         elif not reloads and loop.opens_epoch(trainer):
             self._warn_if_unloaded(trainer)
-        found = (
-            (place, getattr(holder, "data_version", _ABSENT)) for place, holder in enumerate(self._holders)
-        )
-        versions = [f"{min(place, 1)}:{version}" for place, version in found if version is not _ABSENT]
+        versions = [
+            f"{min(at, 1)}:{x.data_version}"
+            for at, x in enumerate(self._holders)
+            if hasattr(x, "data_version")
+        ]
         changed, self._versions = versions != self._versions, versions
         return reloaded or changed
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_nnlab._torch import internals
 from lightning_nnlab._torch.batches import (
     Integers,
     Path,
@@ -78,7 +79,7 @@ def write(batch: Any, place: Place, values: np.ndarray) -> Any:
     if path is not None:
         return replace(batch, path, _like(old, values))
     view = read(batch := cloned(batch), place)
-    if not any(getattr(view, "_base", None) is x for x in tensors_in(batch)):
+    if not isinstance(view, Tensor) or not any(internals.view_base(view) is x for x in tensors_in(batch)):
         raise ValueError("the target function must return a field of the batch or a slice of one, not a copy")
     view.copy_(_like(view, values))
     return batch

@@ -1,13 +1,15 @@
 """Looking through `Subset` and `ConcatDataset` to the samples themselves."""
 
 import os
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
+from lightning_nnlab._lightning import internals
 from lightning_nnlab._torch.batches import Integers
 from lightning_nnlab._torch.random_state import derive_seed
 
@@ -31,6 +33,21 @@ def leaves(dataset: Any) -> list[Any]:
     return [part for part in nested(dataset) if not isinstance(part, (Subset, ConcatDataset))]
 
 
+def per_sample(dataset: Any, of_leaf: Callable[[Any], NDArray[Any]]) -> NDArray[Any]:
+    """One value for each position of `dataset`, given one for each row of the datasets that hold its samples."""
+    if isinstance(dataset, Subset):
+        return per_sample(dataset.dataset, of_leaf)[np.asarray(dataset.indices, dtype=np.int64)]
+    if isinstance(dataset, ConcatDataset):
+        return np.concatenate([per_sample(part, of_leaf) for part in dataset.datasets])
+    return of_leaf(dataset)
+
+
+def class_names(holders: Iterable[Any]) -> list[str]:
+    """Those of the first dataset, datamodule or module that lists any."""
+    found = (getattr(holder, name, None) for holder in holders for name in ("classes", "class_names"))
+    return list(map(str, next((names for names in found if isinstance(names, (list, tuple))), ())))
+
+
 def sample_count(loader: Any) -> int | None:
     """How many samples the loader draws from, on all ranks together if it has a `DistributedSampler`."""
     if not is_indexed(dataset := getattr(loader, "dataset", None)):
@@ -47,7 +64,11 @@ def samplers(loader: Any) -> Iterator[Any]:
     sampler = getattr(loader, "sampler", None) if sampler is None else sampler
     while sampler is not None:
         yield sampler
-        sampler = getattr(sampler, "sampler", getattr(getattr(sampler, "dataset", None), "_sampler", None))
+        sampler = (
+            internals.wrapped_sampler(sampler)
+            if type(sampler).__name__ == "DistributedSamplerWrapper"
+            else getattr(sampler, "sampler", None)
+        )
 
 
 def file_list(source: Any) -> Sequence[Any] | None:
@@ -65,22 +86,6 @@ def rows(keys: Integers) -> Integers:
     return keys & ((1 << _INDEX_BITS) - 1)
 
 
-def locate(dataset: Any, index: int) -> tuple[Any, int]:
-    """The source of the sample at `index`, and its index there."""
-    if isinstance(dataset, Subset):
-        return locate(dataset.dataset, int(dataset.indices[index]))
-    if isinstance(dataset, ConcatDataset):
-        part = int(np.searchsorted(dataset.cumulative_sizes, index, side="right"))
-        return locate(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
-    return dataset, index
-
-
-def sample_path(dataset: Any, index: int) -> str | None:
-    """The file of the sample at `index`, where the dataset has one."""
-    source, index = locate(dataset, index)
-    return None if (files := file_list(source)) is None else os.fspath(files[index][0])
-
-
 class SampleKeys:
     """Gives each sample a number that stays the same however the data is split, joined or extended.
 
@@ -92,14 +97,14 @@ class SampleKeys:
 
     def table(self, dataset: Any, every_source: Sequence[Any]) -> Integers:
         """The key at each position of `dataset`. A source is known by its place among `every_source`."""
-        if isinstance(dataset, Subset):
-            return self.table(dataset.dataset, every_source)[np.asarray(dataset.indices, dtype=np.int64)]
-        if isinstance(dataset, ConcatDataset):
-            return np.concatenate([self.table(part, every_source) for part in dataset.datasets])
-        if (files := file_list(dataset)) is not None:
-            return self._hashed(files, getattr(dataset, "root", None))
-        place = list(dict.fromkeys(map(id, every_source))).index(id(dataset))
-        return np.arange(len(dataset), dtype=np.int64) + (place << _INDEX_BITS)
+        places = list(dict.fromkeys(map(id, every_source)))
+
+        def keys(leaf: Any) -> Integers:
+            if (files := file_list(leaf)) is not None:
+                return self._hashed(files, getattr(leaf, "root", None))
+            return np.arange(len(leaf), dtype=np.int64) + (places.index(id(leaf)) << _INDEX_BITS)
+
+        return per_sample(dataset, keys)
 
     def _hashed(self, files: Sequence[Any], root: Any) -> Integers:
         if id(files) not in self._hashes or len(self._hashes[id(files)][1]) != len(files):

@@ -16,8 +16,10 @@ from torch.utils.data import DataLoader, default_collate
 
 from lightning_nnlab._lightning.data import datasets
 from lightning_nnlab._lightning.data.collate import Reordered, TracingCollate, single_values
+from lightning_nnlab._torch import internals
 from lightning_nnlab._torch.batches import Integers, fields
 from lightning_nnlab._torch.capture import Guard
+from lightning_nnlab._torch.internals import LOADER_WORKERS
 
 Redirection = Callable[[], Integers | None]
 _LONGEST_PREFETCH = 16
@@ -28,7 +30,7 @@ def library_class(loader: Any) -> Any:
     if not (isinstance(loader, DataLoader) and datasets.is_indexed(loader.dataset)):
         return None
     kind = next(x for x in type(loader).__mro__ if x is DataLoader or x.__module__.startswith("torchdata."))
-    return kind if type(loader)._get_iterator is kind._get_iterator else None  # type: ignore[attr-defined]
+    return kind if internals.makes_its_iterator_as(loader, kind) else None
 
 
 class IndexedLoader:
@@ -96,7 +98,7 @@ class IndexedLoader:
         try:
             iterator = self._kind.__iter__(self.loader)  # the workers start now, as they would without us
         finally:
-            self.workers = own["_iterator"] if "_iterator" in parts else self.workers
+            self.workers = own[LOADER_WORKERS] if LOADER_WORKERS in parts else self.workers
             own.update(before)
         return _Delivery(iterator, self, self._sampler.pending if parts else deque())
 
@@ -104,7 +106,7 @@ class IndexedLoader:
         loader = self.loader
         sampler = getattr(loader, self._role)
         keeps_workers = loader.persistent_workers and self._kind is DataLoader
-        if keeps_workers and loader._iterator is not None and not self._may_restart_workers:
+        if keeps_workers and vars(loader)[LOADER_WORKERS] is not None and not self._may_restart_workers:
             return {}  # the user has started them, and starting others would draw a random seed
         if getattr(loader, "next_iter_state", None) is not None and not _resumes_without_replay(loader):
             return {}
@@ -112,7 +114,7 @@ class IndexedLoader:
         parts = {self._role: self._sampler, "in_order": True}
         if self._role == "batch_sampler" and loader.collate_fn is not default_collate:
             parts["collate_fn"] = TracingCollate(loader.collate_fn)
-        return parts | {"_iterator": self.workers} if keeps_workers else parts
+        return parts | {LOADER_WORKERS: self.workers} if keeps_workers else parts
 
 
 def _resumes_without_replay(loader: Any) -> bool:

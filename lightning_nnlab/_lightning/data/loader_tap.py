@@ -5,7 +5,7 @@ Lightning has added its sampler, is wrapped to return a stand-in.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,13 +13,13 @@ from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 from pytorch_lightning import Trainer
-from pytorch_lightning.utilities.combined_loader import _shutdown_workers_and_reset_iterator
-from torch.utils._pytree import tree_flatten_with_path
 
-from lightning_nnlab._lightning import loop
+from lightning_nnlab._lightning import internals, loop
 from lightning_nnlab._lightning.data import batch_fields, datasets
 from lightning_nnlab._lightning.data.indexed_loader import IndexedLoader, library_class
-from lightning_nnlab._torch.batches import Integers, as_tensor, get
+from lightning_nnlab._torch.batches import Integers, as_tensor, fields, get
+from lightning_nnlab._torch.internals import LOADER_WORKERS
+from lightning_nnlab._torch.patching import patched
 from lightning_nnlab._torch.random_state import derive_seed
 
 _NO_IDS = (
@@ -117,9 +117,8 @@ class SampleTap:
         self.keys = datasets.SampleKeys()
         self.redirect: Redirect | None = None
         self._error: Exception | None = None
-        self._patched = vars(trainer.strategy).get("process_dataloader")
-        self._process = trainer.strategy.process_dataloader
-        trainer.strategy.process_dataloader = self._process_dataloader  # type: ignore[method-assign]
+        self._patch = ExitStack()
+        self._patch.enter_context(patched(trainer.strategy, "process_dataloader", self._process_dataloader))
 
     @property
     def intervenes(self) -> bool:
@@ -139,44 +138,37 @@ class SampleTap:
         """The parts of the batch being trained on, one for each loader. For the batch hooks."""
         if self._error is not None:
             raise self._error
-        number = self.fetched() - 1 - len(getattr(loop.current_load(self.trainer), "batches", ()))
+        number = internals.batches_fetched(self.trainer) - 1 - len(loop.current_load(self.trainer).batches)
         loaders = [loader for loader in loop.train_loaders(self.trainer) if type(loader) is _LoaderStandIn]
         return [loader.recent[number] for loader in loaders if number in loader.recent]
-
-    def fetched(self) -> int:
-        """How many batches Lightning has fetched in this epoch. For streams it is one ahead of training."""
-        return getattr(getattr(self.trainer.fit_loop._combined_loader, "_iterator", None), "_idx", 0)
 
     def field_in(self, loader: int, field: batch_fields.Field) -> batch_fields.Field:
         """`field`, less the key of this loader in front of it, if the batch is a collection of several."""
         if not isinstance(field, str):
             return field
-        combined: Any = self.trainer.fit_loop._combined_loader
-        path = tree_flatten_with_path(combined.iterables)[0][loader][0]
-        return field.removeprefix("".join(f"{getattr(x, 'key', getattr(x, 'idx', ''))}." for x in path))
+        markers = [object() for _ in loop.train_loaders(self.trainer)]
+        path = next(
+            path for path, x in fields(loop.as_one_batch(self.trainer, markers)) if x is markers[loader]
+        )
+        return field.removeprefix("".join(f"{key}." for key in path))
 
     def take_over_loaded(self) -> None:
         """A datamodule's `setup` may have had the data loaded already. Only an intervention has it loaded again."""
-        if (combined := self.trainer.fit_loop._combined_loader) is None:
+        if (combined := internals.combined_loader(self.trainer)) is None:
             return
         if self.intervenes:
-            self.trainer.fit_loop._combined_loader = None
+            internals.unload_training_data(self.trainer)
         else:  # the first epoch's iterator has been made, and that epoch goes unseen
             combined.flattened = [_LoaderStandIn(untapped(loader), self) for loader in combined.flattened]
 
     def remove(self) -> None:
-        del self.trainer.strategy.process_dataloader
-        if self._patched is not None:
-            self.trainer.strategy.process_dataloader = self._patched  # type: ignore[method-assign]
+        self._patch.close()
         # Lightning has written the stand-ins into the user's own CombinedLoader.
-        if (combined := self.trainer.fit_loop._combined_loader) is not None:
-            for loader in combined.flattened:
-                if type(loader) is _LoaderStandIn:
-                    _shutdown_workers_and_reset_iterator(loader)
+        if (combined := internals.combined_loader(self.trainer)) is not None:
             combined.flattened = [untapped(loader) for loader in combined.flattened]
 
-    def _process_dataloader(self, dataloader: Any) -> object:
-        loader = self._process(dataloader.original if type(dataloader) is _LoaderStandIn else dataloader)
+    def _process_dataloader(self, process: Callable[[Any], Any], dataloader: Any) -> object:
+        loader = process(dataloader.original if type(dataloader) is _LoaderStandIn else dataloader)
         stand_in = self.guard(self._stand_in, loader) if self.trainer.training else None
         return loader if stand_in is None else stand_in
 
@@ -214,12 +206,12 @@ class _LoaderStandIn:
         return type(self.original)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_iterator" and self._indexed is not None and self._indexed.workers is not None:
+        if name == LOADER_WORKERS and self._indexed is not None and self._indexed.workers is not None:
             return self._indexed.workers  # Lightning looks here for workers to stop
         return getattr(self.original, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_iterator" and self._indexed is not None:
+        if name == LOADER_WORKERS and self._indexed is not None:
             self._indexed.workers = value
         setattr(self.original, name, value)
 
@@ -249,7 +241,7 @@ class _LoaderStandIn:
         for editor in self._tap.editors if batch is not None else ():
             if editor is not None:
                 editor(samples)
-        number = self._tap.fetched()
+        number = internals.batches_fetched(self._tap.trainer)
         vars(self)["recent"] = {n: x for n, x in self.recent.items() if n == number - 1} | {number: samples}
         return samples
 

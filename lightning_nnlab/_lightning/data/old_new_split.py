@@ -1,6 +1,7 @@
 """Telling the samples of the latest arrival from those that were there before."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from lightning_nnlab._lightning import ranks
+from lightning_nnlab._lightning import loop, ranks
 from lightning_nnlab._lightning.data import datasets, refetch
 from lightning_nnlab._torch.batches import Integers
 from lightning_nnlab._torch.random_state import keyed_generator
@@ -19,13 +20,21 @@ KeysByRank = list[list[Tensor]]
 """For each rank and each loader, sorted sample keys. Where all ranks hold the same data it lists one rank."""
 
 
+@dataclass
+class SplitRecord:
+    known: KeysByRank = field(default_factory=list)
+    new: KeysByRank = field(default_factory=list)
+
+
 class OldNewSplit:
     """This rank's view of which samples are `known`, and which of those are `new` in this round."""
 
-    def __init__(self, trainer: Trainer, record: dict[str, Any]) -> None:
+    def __init__(self, trainer: Trainer, record: SplitRecord) -> None:
         self._keys = datasets.SampleKeys()
         self.sources: list[refetch.RefetchSource] | None = None
-        self.known, self.new = (_own_part(trainer, record.get(key, [])) for key in ("known", "new"))
+        self.known, self.new = _own_part(trainer, record.known), _own_part(trainer, record.new)
+        self.load: object = None
+        """The load of the data that `look` last read."""
 
     @property
     def shared(self) -> bool:
@@ -33,7 +42,9 @@ class OldNewSplit:
 
     def look(self, trainer: Trainer, arrived: bool) -> None:
         """Read the loaded data. Samples not seen before are new if they `arrived`, and otherwise count as old."""
-        self.sources = refetch.sources(trainer)
+        if not arrived and self.load is loop.current_load(trainer):
+            return
+        self.load, self.sources = loop.current_load(trainer), refetch.sources(trainer)
         present = [self._present(position) for position in range(len(self.sources or ()))]
         known = [*self.known, *[np.empty(0, np.int64)] * len(present)]
         unseen = [now[~np.isin(now, before)] for now, before in zip(present, known, strict=False)]
@@ -41,11 +52,11 @@ class OldNewSplit:
             self.new = [np.unique(keys) for keys in unseen]
         self.known = [np.union1d(x, keys) if len(keys) else x for x, keys in zip(known, unseen, strict=False)]
 
-    def record(self, trainer: Trainer) -> dict[str, KeysByRank]:
+    def record(self, trainer: Trainer) -> SplitRecord:
         """For a checkpoint. Collective."""
-        own = {"known": list(map(torch.from_numpy, self.known)), "new": list(map(torch.from_numpy, self.new))}
+        own = list(map(torch.from_numpy, self.known)), list(map(torch.from_numpy, self.new))
         parts = ranks.gather(trainer, own) if ranks.any_rank(trainer, not self.shared) else [own]
-        return {key: [part[key] for part in parts] for key in own}
+        return SplitRecord([known for known, _ in parts], [new for _, new in parts])
 
     def groups(self, trainer: Trainer, most: int, *key: object) -> Groups:
         """For each loader, the positions of up to `most` old samples and `most` new ones, in a keyed order."""

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from pytorch_lightning import Trainer
 from torch.utils import data
-from torch.utils._pytree import tree_unflatten
 
 from lightning_nnlab._lightning import loop
 from lightning_nnlab._lightning.data import datasets, loader_tap
@@ -158,9 +157,8 @@ def _is_plain(loader: Any) -> bool:
 
 def combine(trainer: Trainer, parts: Sequence[Sequence[Any]]) -> list[Any]:
     """Batches in the form that `training_step` gets, from those of each loader. Shorter lists are cycled."""
-    layout = trainer.fit_loop._combined_loader._spec  # type: ignore[union-attr]
     rows = [[part[at % len(part)] for part in parts] for at in range(max(map(len, parts)))]
-    return [tree_unflatten(row, layout) for row in rows if any(batch is not None for batch in row)]
+    return [loop.as_one_batch(trainer, row) for row in rows if any(batch is not None for batch in row)]
 
 
 def draw(trainer: Trainer, found: Sequence[RefetchSource], count: int, deal: bool) -> list[Any]:

@@ -1,21 +1,28 @@
 """Start the filters out aligned with the data, as training would leave them."""
 
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import Trainer
 from torch import nn
 
-from lightning_nnlab._lightning import dry_run, extra_hooks, optimizers, other_callbacks, sharding
-from lightning_nnlab._lightning.callback import NNLabCallback
+from lightning_nnlab._lightning import dry_run, extra_hooks, optimizers, other_callbacks, ranks, sharding
+from lightning_nnlab._lightning.callback import NNLabCallback, State
 from lightning_nnlab._lightning.data import refetch
 from lightning_nnlab._methods.alignment import initialize
 from lightning_nnlab._torch.checks import check_bool, check_int
 from lightning_nnlab._torch.feeding import Forward
 from lightning_nnlab._torch.files import load_weights
+from lightning_nnlab._torch.internals import WRAPPED
 from lightning_nnlab._torch.modules import Selector, check_selector, listing, select
-from lightning_nnlab._torch.ranks import run_on_all_ranks
+
+
+@dataclass
+class AlignedState(State):
+    layers: list[str] = field(default_factory=list)
+    started: bool = False
 
 
 class AlignedInit(NNLabCallback):
@@ -34,6 +41,7 @@ class AlignedInit(NNLabCallback):
         overwrite: Go ahead even if the weights look trained.
     """
 
+    state: AlignedState
     tag = "aligned_init"
     dashboard: ClassVar = {"Layers initialised": ["layers"]}
 
@@ -54,20 +62,17 @@ class AlignedInit(NNLabCallback):
         self.like, self.transfer, self.overwrite = like, transfer, check_bool("overwrite", overwrite)
         self.num_samples = check_int("num_samples", num_samples, 2)
 
-    def initial_state(self) -> dict[str, Any]:
-        return {"layers": [], "started": False}
-
     @property
     def layers(self) -> list[str]:
         """The layers that were initialised, in order."""
-        return list(self.results()["layers"])
+        return list(self.results().layers)
 
-    def before_training(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        select(pl_module, self.modules)
+    def before_training(self, trainer: Trainer) -> None:
+        select(trainer.lightning_module, self.modules)
         if self.like is None and (reason := dry_run.obstacle(trainer)):
             self.cannot_work(reason)
 
-    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def start(self, trainer: Trainer) -> None:
         # Not yet: the module may still load or freeze weights, and a stream has no batch to show.
         self.step_cleanup.enter_context(extra_hooks.between_batches(trainer, partial(self._start, trainer)))
 
@@ -75,16 +80,16 @@ class AlignedInit(NNLabCallback):
         if not trainer.training:
             return
         self.step_cleanup.close()
-        if not (self.state["started"] or trainer.global_step or trainer.current_epoch):
+        if not (self.state.started or trainer.global_step or trainer.current_epoch):
             try:
-                self.state["layers"] = self._align(trainer, batch)
+                self.state.layers = self._align(trainer, batch)
             except initialize.AlreadyTrained as error:
                 self.warn(str(error))
             else:
                 other_callbacks.restart_averages(trainer)
                 other_callbacks.fill_empty_averages(trainer)
-        self.state["started"] = True
-        self.log_scalars(trainer, {"layers": len(self.state["layers"])})
+        self.state.started = True
+        self.log_scalars(trainer, {"layers": len(self.state.layers)})
 
     def _align(self, trainer: Trainer, batch: Any) -> list[str]:
         model = trainer.lightning_module
@@ -93,16 +98,15 @@ class AlignedInit(NNLabCallback):
         sharding.reshard(trainer)
         layers = initialize.changeable(model, self.modules, visit, optimizers.untrained(trainer))
         if not self.overwrite:
-            run_on_all_ranks(partial(initialize.refuse_trained, model, layers, visit), True)
+            ranks.run_on_all(trainer, partial(initialize.refuse_trained, model, layers, visit))
         if self.like is not None:
             return initialize.align_like_(layers, self._source(), self.modules is not None, visit)
 
         sources, batches = refetch.sources(trainer), [] if batch is None else [batch]
         if sources is not None:
             batches.clear()
-            run_on_all_ranks(
-                lambda: batches.extend(refetch.draw(trainer, sources, self.num_samples, deal=False)), True
-            )
+            draw = partial(refetch.draw, trainer, sources, self.num_samples, deal=False)
+            ranks.run_on_all(trainer, lambda: batches.extend(draw()))
         # All ranks hold the same batches of a shared dataset, so that their number makes no difference.
         counted = trainer.is_global_zero or not (sources and all(source.shared for source in sources))
 
@@ -120,4 +124,7 @@ class AlignedInit(NNLabCallback):
         if isinstance(self.like, nn.Module):
             return self.like
         saved = load_weights(self.like)  # type: ignore[arg-type]
-        return {key.replace("_orig_mod.", ""): x for key, x in saved.get("state_dict", saved).items()}
+        return {
+            ".".join(part for part in key.split(".") if part not in WRAPPED): x
+            for key, x in saved.get("state_dict", saved).items()
+        }

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing
 from functools import partial
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -19,10 +20,13 @@ from lightning_nnlab._torch.batch_norm import has_statistics, unfrozen, write_st
 from lightning_nnlab._torch.checks import check_bool, check_choice
 from lightning_nnlab._torch.feeding import Forward
 from lightning_nnlab._torch.modules import (
+    Layers,
     Selector,
+    Visit,
     full_tensor,
     is_sharded,
     laid_out_like,
+    leaf_layers,
     listing,
     named_layers,
     select,
@@ -34,8 +38,6 @@ from lightning_nnlab._torch.ranks import run_on_all_ranks
 from lightning_nnlab._torch.trained import looks_trained
 
 Transfer = Literal["peaked", "whiten"] | Callable[[Tensor], Tensor]
-Layers = dict[str, Any]
-Visit = Callable[[Layers], Iterable[tuple[str, Any]]]
 
 _EXACT_WIDTH = 1024  # beyond it, few patches keep the eigenproblem small
 _PATCHES_PER_SAMPLE, _MAX_PATCHES = {True: 16, False: 2}, {True: 8192, False: 1024}
@@ -105,10 +107,10 @@ def changeable(
 ) -> Layers:
     """The selected layers whose weight is their own and is trained. `visit` yields layers while they are whole."""
     chosen = {name: layer for name, layer in select(model, modules).items() if isinstance(layer, Filtering)}
-    owners = Counter(id(p) for x in named_layers(model).values() for p in x._parameters.values())
+    owners = Counter(id(p) for x in named_layers(model).values() for p in x.parameters(recurse=False))
     spared, layers = set(map(id, spare)), {}
     for name, layer in visit(chosen):
-        weight = layer._parameters.get("weight")
+        weight = dict(layer.named_parameters(recurse=False)).get("weight")
         if (
             weight is not None
             and weight.requires_grad
@@ -131,14 +133,13 @@ def weights_of(model: nn.Module, layers: Layers) -> list[Tensor]:
 
 def refuse_trained(model: nn.Module, layers: Layers, visit: Visit = dict.items) -> None:
     """Training makes filters alike, and soon moves the bias of a normalisation layer that follows them."""
-    leaves = [(name, layer) for name, layer in named_layers(model).items() if not layer._modules]
     following = {
         name: layer
-        for (before, _), (name, layer) in zip(leaves, leaves[1:], strict=False)  # noqa: RUF007
+        for (before, _), (name, layer) in pairwise(leaf_layers(model))
         if before in layers and "Norm" in type(layer).__name__ and getattr(layer, "bias", None) is not None
     }
     trained = [
-        name or "the model"
+        name
         for name, layer in visit(layers | following)
         if (
             looks_trained(full_tensor(layer.weight))

@@ -1,6 +1,7 @@
 """Track how a layer's weights line up with the covariance of its inputs."""
 
 import math
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from lightning_nnlab._lightning import loop
-from lightning_nnlab._lightning.monitor import SampledMonitor
+from lightning_nnlab._lightning.sampled_monitor import SampledMonitor, SampledRun, SampledState
 from lightning_nnlab._methods.alignment.measures import MAX_DIRECTIONS, Alignment, alignment
 from lightning_nnlab._methods.alignment.patches import Filtering, filters, input_patches
 from lightning_nnlab._methods.alignment.spectrum import Spectrum, covariance_spectrum
@@ -27,6 +28,18 @@ _PANELS = 6
 _FIGURES = {"misalignment": "misalignment", "misalignment_ratio": "ratio", "energy_ratio": "energy"}
 
 
+@dataclass
+class AlignmentState(SampledState):
+    first: str | None = None
+    """The first layer to run."""
+    spectra: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+
+
+@dataclass
+class AlignmentRun(SampledRun):
+    latest: dict[str, Alignment] = field(default_factory=dict)
+
+
 class AlignmentMonitor(SampledMonitor):
     """Compare the covariance of a layer's weights with that of its real inputs.
 
@@ -38,6 +51,8 @@ class AlignmentMonitor(SampledMonitor):
         every_n_train_steps: How often to measure. The first and last steps are measured too.
     """
 
+    state: AlignmentState
+    run: AlignmentRun
     tag = "alignment"
     wanted = "Linear or Conv1d/2d/3d layer"
     dashboard: ClassVar = {
@@ -48,19 +63,18 @@ class AlignmentMonitor(SampledMonitor):
     def __init__(self, modules: Selector = None, *, every_n_train_steps: int = 100) -> None:
         super().__init__(modules, every_n_train_steps)
 
-    def initial_state(self) -> dict[str, Any]:
-        return super().initial_state() | {"first": None, "spectra": {}}
-
     def wants(self, layer: nn.Module) -> bool:
         return isinstance(layer, Filtering)
 
-    def watch(self, trainer: Trainer, capture: Capture, seen: dict[Any, Any]) -> None:
+    def watch(self, trainer: Trainer, capture: Capture) -> dict[str, Any]:
+        seen: dict[str, Any] = {}
         for name, layer in self._chosen(trainer).items():
             capture.inputs(layer, partial(self._see, trainer, seen, name, layer))
+        return seen
 
     def _chosen(self, trainer: Trainer) -> dict[str, Filtering]:
-        layers = self.layers(trainer.lightning_module)
-        first = self.state["first"]
+        layers = self.layers(trainer)
+        first = self.state.first
         return {first: layers[first]} if self.modules is None and first in layers else layers
 
     def _see(self, trainer: Trainer, seen: dict[str, Any], name: str, layer: Filtering, x: Tensor) -> None:
@@ -76,12 +90,9 @@ class AlignmentMonitor(SampledMonitor):
             seen[name] = weights[:, : max(1, _MAX_VALUES // (groups * width))].clone(), []
         if seen[name] is not None and len(calls := seen[name][1]) < 8:  # a shared layer is called again
             groups, _, width = seen[name][0].shape
-            limit = (
-                min(4096 if width <= _EXACT_WIDTH else 256, _MAX_VALUES // (groups * width))
-                // trainer.world_size
-            )
+            limit = min(4096 if width <= _EXACT_WIDTH else 256, _MAX_VALUES // (groups * width))
             generator = keyed_generator(name, loop.step(trainer), trainer.global_rank, len(calls))
-            calls.append(input_patches(layer, full_tensor(x), max(limit, 1), generator))
+            calls.append(input_patches(layer, full_tensor(x), max(limit // trainer.world_size, 1), generator))
 
     def collect(self, seen: dict[Any, Any]) -> dict[str, Any]:
         return {
@@ -91,8 +102,8 @@ class AlignmentMonitor(SampledMonitor):
     def measure(self, trainer: Trainer, parts: list[Any]) -> None:
         names = list(dict.fromkeys(name for part in parts for name in part))
         if self.modules is None and names:
-            self.state["first"], names = names[0], names[:1]
-        latest: dict[str, Alignment] = self.run.setdefault("latest", {})
+            self.state.first, names = names[0], names[:1]
+        latest = self.run.latest
         wide, broken = [], []
         for name in names:
             found = [part[name] for part in parts if name in part]
@@ -112,34 +123,26 @@ class AlignmentMonitor(SampledMonitor):
         self.report_layers(
             "non_finite", broken, "weights or inputs are not finite", "lower the learning rate", warn=True
         )
-        too_wide, remedy = (
-            f"not measured, being wider than {_MAX_WIDTH:,} inputs",
-            "choose other layers with modules=",
-        )
+        too_wide = f"not measured, being wider than {_MAX_WIDTH:,} inputs"
+        no_ratio = "no misalignment ratio, which needs 8 independent filters and inputs that vary"
+        remedy = "choose other layers with modules="
         self.report_layers("not_measured", wide, too_wide, remedy, "wide", warn=True)
-        for topic, layers, evidence in [
-            ("silent", silent, "not called on a measured step"),
-            (
-                "undefined",
-                undefined,
-                "no misalignment ratio, which needs 8 independent filters and inputs that vary",
-            ),
-        ]:
-            self.left_out(topic, layers, evidence, remedy)
+        self.left_out("silent", silent, "not called on a measured step", remedy)
+        self.left_out("undefined", undefined, no_ratio, remedy)
 
     def _spectrum(self, name: str, weights: Tensor, rows: Tensor) -> Spectrum:
         groups, per_group, width = weights.shape
         rank = width if width <= _EXACT_WIDTH else 2 * min(MAX_DIRECTIONS, groups * per_group // 4) + 16
-        stored = self.state["spectra"].get(name)
+        stored = self.state.spectra.get(name)
         previous = None if stored is None else Spectrum(*stored)
         spectrum = covariance_spectrum(rows, rank, previous, _KEEP)
-        self.state["spectra"][name] = tuple(spectrum)
+        self.state.spectra[name] = tuple(spectrum)
         return spectrum
 
     def _log(self, trainer: Trainer, results: dict[str, Alignment]) -> None:
         summary, layers = {}, {}
-        for tag, field in _FIGURES.items():
-            values = {name: getattr(result, field) for name, result in results.items()}
+        for tag, figure in _FIGURES.items():
+            values = {name: getattr(result, figure) for name, result in results.items()}
             layers.update({f"{tag}/{name}": value for name, value in values.items()})
             if values:
                 summary[tag] = fmean(
@@ -147,35 +150,22 @@ class AlignmentMonitor(SampledMonitor):
                 )
         self.log_scalars(trainer, summary, layers)
 
-    def draw(self, trainer: Trainer) -> None:
-        latest: dict[str, Alignment] = self.run.get("latest", {})
+    def publish(self, trainer: Trainer) -> None:
+        self.log_chart(trainer, "transfer_function", self._transfer_panels)
+        if len(self.run.latest) > 1:
+            self.log_chart(trainer, "depth", self._depth_panels)
 
-        def transfer() -> list[Panel]:
-            shown = list(latest.items())[:: math.ceil(len(latest) / _PANELS) or 1]
-            label = "sigma: spread of the inputs along a direction"
-            return [
-                Panel(
-                    f"f(sigma) of {name}",
-                    label,
-                    x.sigma.tolist(),
-                    {"spread of the weights": x.transfer.tolist()},
-                    True,
-                )
-                for name, x in shown
-            ]
+    def _transfer_panels(self) -> list[Panel]:
+        panels, label = [], "sigma: spread of the inputs along a direction"
+        for name, x in list(self.run.latest.items())[:: math.ceil(len(self.run.latest) / _PANELS) or 1]:
+            lines = {"spread of the weights": x.transfer.tolist()}
+            panels.append(Panel(f"f(sigma) of {name}", label, x.sigma.tolist(), lines, True))
+        return panels
 
-        def depth() -> list[Panel]:
-            order, label = range(1, len(latest) + 1), "layer, in the order of the forward pass"
-            return [
-                Panel("Misalignment / random basis", label, order, {"": [x.ratio for x in latest.values()]}),
-                Panel(
-                    "Energy in top directions / chance",
-                    label,
-                    order,
-                    {"": [x.energy for x in latest.values()]},
-                ),
-            ]
-
-        self.log_chart(trainer, "transfer_function", transfer)
-        if len(latest) > 1:
-            self.log_chart(trainer, "depth", depth)
+    def _depth_panels(self) -> list[Panel]:
+        latest = self.run.latest.values()
+        order, label = range(1, len(latest) + 1), "layer, in the order of the forward pass"
+        return [
+            Panel("Misalignment / random basis", label, order, {"": [x.ratio for x in latest]}),
+            Panel("Energy in top directions / chance", label, order, {"": [x.energy for x in latest]}),
+        ]

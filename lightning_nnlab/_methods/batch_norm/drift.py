@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_nnlab._torch.devices import in_float64
+from lightning_nnlab._torch.internals import BatchNorm
 
 
 def is_batch_norm(layer: nn.Module) -> bool:
     """Torch's kinds, and the frozen ones of torchvision, timm and the detection libraries."""
-    return isinstance(layer, _BatchNorm) or (
+    return isinstance(layer, BatchNorm) or (
         "FrozenBatchNorm" in type(layer).__name__ and hasattr(layer, "running_var")
     )
 

@@ -26,9 +26,7 @@ def mode_of(layer: Any) -> str:
 
 
 def _finding(kind: str, layers: Sequence[str], evidence: str, remedy: str) -> Finding | None:
-    return (
-        Finding(kind, listing([name or "the model" for name in layers]), evidence, remedy) if layers else None
-    )
+    return Finding(kind, listing(layers), evidence, remedy) if layers else None
 
 
 def non_finite(layers: Sequence[str]) -> Finding | None:

@@ -1,6 +1,7 @@
 """Track BatchNorm's statistics, and whether they still describe its inputs."""
 
 import math
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 from typing import Any, ClassVar
@@ -9,7 +10,7 @@ from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
 from lightning_nnlab._lightning import loop, optimizers, other_callbacks, ranks, sharding
-from lightning_nnlab._lightning.monitor import SampledMonitor
+from lightning_nnlab._lightning.sampled_monitor import SampledMonitor, SampledRun, SampledState
 from lightning_nnlab._methods.batch_norm import findings as diagnose
 from lightning_nnlab._methods.batch_norm.drift import (
     Drift,
@@ -34,6 +35,26 @@ _DETAILED_LAYERS = 32
 _GAPS_KEPT = 8
 
 
+@dataclass
+class BatchNormState(SampledState):
+    modes: dict[str, str] = field(default_factory=dict)
+    """How each layer normalised on the latest measured step."""
+    frozen: dict[str, float] = field(default_factory=dict)
+    """A checksum of γ and β, for layers that are frozen and still update their statistics."""
+    gaps: dict[str, list[float]] = field(default_factory=dict)
+    """The latest `single_sample_gap`s of the layers that are not `batched`: they have only had single samples."""
+    batched: list[str] = field(default_factory=list)
+
+
+@dataclass
+class BatchNormRun(SampledRun):
+    order: list[str] = field(default_factory=list)
+    called: set[str] = field(default_factory=set)
+    profile: dict[str, dict[str, float]] = field(default_factory=dict)
+    validation: dict[str, Any] | None = None
+    fresh_at: int | None = None
+
+
 class BatchNormMonitor(SampledMonitor):
     """Log each BatchNorm layer's running statistics, γ and β, and the drift of its inputs from those statistics.
 
@@ -48,6 +69,8 @@ class BatchNormMonitor(SampledMonitor):
         threshold: The drift above which a layer is called stale.
     """
 
+    state: BatchNormState
+    run: BatchNormRun
     tag = "batch_norm"
     wanted = "BatchNorm layer"
     dashboard: ClassVar = {
@@ -67,23 +90,14 @@ class BatchNormMonitor(SampledMonitor):
         self.val_batches = check_int("val_batches", val_batches)
         self.threshold = check_number("threshold", threshold, 0)
 
-    def initial_state(self) -> dict[str, Any]:
-        return (
-            super().initial_state()
-            | {
-                "modes": {},  # how each layer normalised on the latest measured step
-                "frozen": {},  # a checksum of γ and β, for layers that are frozen and still update their statistics
-                "gaps": {},  # for layers that have only trained on single samples: the latest `single_sample_gap`s
-                "batched": [],  # the other layers
-            }
-        )
-
     def wants(self, layer: nn.Module) -> bool:
         return is_batch_norm(layer)
 
-    def watch(self, trainer: Trainer, capture: Capture, seen: dict[Any, Any]) -> None:
-        for name, layer in self.layers(trainer.lightning_module).items():
+    def watch(self, trainer: Trainer, capture: Capture, seen: dict[str, Any] | None = None) -> dict[str, Any]:
+        seen = {} if seen is None else seen
+        for name, layer in self.layers(trainer).items():
             capture.inputs(layer, partial(self._see, seen, name, layer))
+        return seen
 
     def _see(self, seen: dict[str, Any], name: str, layer: Any, x: Tensor) -> None:
         if name not in seen:
@@ -108,72 +122,68 @@ class BatchNormMonitor(SampledMonitor):
             for key in _STATISTICS
         }
         self._log(trainer, profile | {"drift": {name: x.drift for name, x in drifts.items()}})
-        self.run["order"] = list(statistics)
+        self.run.order = list(statistics)
 
-        layers = self.layers(trainer.lightning_module)
-        self.run.setdefault("called", set()).update(statistics)
-        silent = [name for name in layers if name not in self.run["called"]]
+        layers = self.layers(trainer)
+        self.run.called.update(statistics)
+        silent = [name for name in layers if name not in self.run.called]
         self.left_out("not_measured", silent, "not called on a measured step", "leave it out with modules=")
-        self.state["modes"] |= {name: found[2] for part in reversed(parts) for name, found in part.items()}
+        self.state.modes |= {name: found[2] for part in reversed(parts) for name, found in part.items()}
         # Read after the step, which has updated any layer that is able to.
         idle = [name for name in statistics if _at_initial_values(layers[name])]
-        self.report("never_updated", diagnose.never_updated(idle, self.state["modes"]), warn=True)
+        self.report("never_updated", diagnose.never_updated(idle, self.state.modes), warn=True)
         self._find_frozen(trainer, statistics)
         self._note_batch_sizes(trainer, parts)
         self._judge(trainer, parts, {name: x for name, x in drifts.items() if name not in idle}, "training")
 
     def _find_frozen(self, trainer: Trainer, statistics: dict[str, Any]) -> None:
         """A momentum encoder has no gradient either, but its γ and β move from one measurement to the next."""
-        layers, before = self.layers(trainer.lightning_module), self.state["frozen"]
+        layers, before = self.layers(trainer), self.state.frozen
         untrained = set() if sharding.is_sharded(trainer) else set(map(id, optimizers.untrained(trainer)))
-        self.state["frozen"] = now = {
+        self.state.frozen = now = {
             name: float(found["gamma"].square().sum() + found.get("beta", found["gamma"]).sum())
             for name, found in statistics.items()
-            if self.state["modes"][name] == diagnose.UPDATING and "gamma" in found
+            if self.state.modes[name] == diagnose.UPDATING and "gamma" in found
             if id(layers[name].weight) in untrained or _is_frozen(layers[name])
         }
         self.report("frozen_backbone", diagnose.frozen_backbone([x for x in now if now[x] == before.get(x)]))
 
     def _note_batch_sizes(self, trainer: Trainer, parts: list[Any]) -> None:
-        layers, batched = self.layers(trainer.lightning_module), set(self.state["batched"])
+        layers, batched = self.layers(trainer), set(self.state.batched)
         for name, (_, moments, mode) in ((name, found) for part in parts for name, found in part.items()):
             pooled = trainer.world_size > 1 and isinstance(layers[name], nn.SyncBatchNorm)
             if pooled or any(sums[0, 0] > 1 for sums in moments):
                 batched.add(name)
             if name in batched or mode == diagnose.EVALUATING:
-                self.state["gaps"].pop(name, None)
+                self.state.gaps.pop(name, None)
             elif loop.step(trainer):  # on the first step the running statistics are of nothing yet
-                self.state["gaps"].setdefault(name, [])
-        self.state["batched"] = sorted(batched)
+                self.state.gaps.setdefault(name, [])
+        self.state.batched = sorted(batched)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._abandon()
-        if self.val_batches and not trainer.sanity_checking and self.layers(pl_module):
-            self.run["validation"] = {}
+        self.step_cleanup.close()
+        if self.val_batches and not trainer.sanity_checking and self.layers(trainer):
+            self.run.validation = {}
 
     def on_validation_batch_start(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if "validation" not in self.run or dataloader_idx:
+        if self.run.validation is None or dataloader_idx:
             return
         # Spread out, because validation data is often sorted by class.
         total = trainer.num_val_batches[0]
         stride = 1 if math.isinf(total) else max(1.0, total / self.val_batches)
         if any(batch_idx == int((slot + 0.5) * stride) for slot in range(self.val_batches)):
-            self.watch(trainer, self.step_cleanup.enter_context(Capture(self.guard)), self.run["validation"])
+            self.watch(trainer, self.step_cleanup.enter_context(Capture(self.guard)), self.run.validation)
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self.step_cleanup.close()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if "validation" not in self.run:
+        seen, self.run.validation = self.run.validation, None
+        if seen is None:
             return
-        parts = ranks.gather(trainer, self.collect(self.run.pop("validation")))
+        parts = ranks.gather(trainer, self.collect(seen))
         _, drifts = self._pool(trainer, parts, clustered=trainer.num_val_batches[0] > self.val_batches)
         self._log(trainer, {"val_drift": {name: x.drift for name, x in drifts.items()}})
         self._judge(trainer, parts, drifts, "validation")
@@ -185,7 +195,7 @@ class BatchNormMonitor(SampledMonitor):
         self, trainer: Trainer, parts: list[Any], clustered: bool
     ) -> tuple[dict[str, Any], dict[str, Drift]]:
         """Each layer's statistics on the first rank, which checkpoints hold, and its drift on the global batch."""
-        layers = self.layers(trainer.lightning_module)
+        layers = self.layers(trainer)
         statistics, drifts = {}, {}
         for name in dict.fromkeys(name for part in parts for name in part):
             found = [part[name] for part in parts if name in part]
@@ -198,7 +208,7 @@ class BatchNormMonitor(SampledMonitor):
         return statistics, drifts
 
     def _log(self, trainer: Trainer, profile: dict[str, dict[str, float]]) -> None:
-        self.run.setdefault("profile", {}).update(profile)
+        self.run.profile.update(profile)
         summary, layers = {}, {}
         for key, values in profile.items():
             if values:
@@ -210,7 +220,7 @@ class BatchNormMonitor(SampledMonitor):
         self.log_scalars(trainer, summary, layers)
 
     def _judge(self, trainer: Trainer, parts: list[Any], drifts: dict[str, Drift], data: str) -> None:
-        layers, gaps = self.layers(trainer.lightning_module), self.state["gaps"]
+        layers, gaps = self.layers(trainer), self.state.gaps
         broken: dict[str, None] = {}
         for name, (statistics, moments, _) in (
             (name, found) for part in parts for name, found in part.items()
@@ -224,38 +234,30 @@ class BatchNormMonitor(SampledMonitor):
         self.report("batch_size_one", single := diagnose.batch_size_one(gaps, self.threshold))
         if not drifts:
             return
-        modes = self.state["modes"]
+        modes = self.state.modes
         # In eval mode a layer trains with the statistics that it is evaluated with, however far off they are.
         used = {name: x for name, x in drifts.items() if modes.get(name) != diagnose.EVALUATING}
         stale = diagnose.stale_layers({} if single else used, self.threshold)
         if data == "training":
-            self.run["fresh_at"] = None if stale else loop.step(trainer)
-        is_recalibrated = self.running and bool(other_callbacks.callbacks(trainer, "RecalibrateBatchNorm"))
-        fits_training = is_recalibrated or self.run.get("fresh_at") == loop.step(trainer)
+            self.run.fresh_at = None if stale else loop.step(trainer)
+        is_recalibrated = self.run.is_fit and bool(other_callbacks.callbacks(trainer, "RecalibrateBatchNorm"))
+        fits_training = is_recalibrated or self.run.fresh_at == loop.step(trainer)
         # Validation is the better witness: training's last word may be older, and precedes any recalibration.
         self.report("stale", diagnose.stale(stale, modes, data, fits_training=fits_training))
 
-    def draw(self, trainer: Trainer) -> None:
-        order, profile = self.run.get("order", []), self.run.get("profile", {})
+    def publish(self, trainer: Trainer) -> None:
+        order, profile = self.run.order, self.run.profile
+        axis = "BatchNorm layer, in the order of the forward pass"
 
         def panel(title: str, lines: dict[str, str], log: bool = False) -> Panel:
             values = {
                 label: [profile.get(key, {}).get(x, math.nan) for x in order] for label, key in lines.items()
             }
-            return Panel(
-                title,
-                "BatchNorm layer, in the order of the forward pass",
-                range(1, len(order) + 1),
-                values,
-                False,
-                log,
-            )
+            return Panel(title, axis, range(1, len(order) + 1), values, False, log)
 
         panels = [
             panel("Drift, in standard deviations", {"training": "drift", "validation": "val_drift"}),
-            panel(
-                "Running statistics", {"variance": "running_var", "size of mean": "running_mean"}, log=True
-            ),
+            panel("Running statistics", {"variance": "running_var", "size of mean": "running_mean"}, True),
             panel("Scale", {"gamma": "gamma"}),
             panel("Shift", {"beta": "beta"}),
         ]

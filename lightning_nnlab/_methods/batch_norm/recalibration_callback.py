@@ -1,6 +1,7 @@
 """Give BatchNorm the statistics of the weights that are validated and saved."""
 
 import math
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 from typing import Any, ClassVar
@@ -9,7 +10,7 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 
 from lightning_nnlab._lightning import dry_run, extra_hooks, loop, ranks, sharding
-from lightning_nnlab._lightning.callback import NNLabCallback
+from lightning_nnlab._lightning.callback import NNLabCallback, Run, State
 from lightning_nnlab._lightning.data import refetch
 from lightning_nnlab._methods.batch_norm.recalibrate import (
     NoStatistics,
@@ -22,9 +23,29 @@ from lightning_nnlab._torch.checks import check_bool, check_int
 from lightning_nnlab._torch.feeding import Forward
 from lightning_nnlab._torch.modules import Selector, check_selector, listing
 from lightning_nnlab._torch.moments import Moments
-from lightning_nnlab._torch.ranks import run_on_all_ranks
 
 _ONE_PASS_BATCH = 32
+
+
+@dataclass
+class RecalibrationState(State):
+    comparisons: list[tuple[int, float, float]] = field(default_factory=list)
+    frozen: list[str] | None = None
+
+
+@dataclass
+class RecalibrationRun(Run):
+    layers: dict[str, Any] = field(default_factory=dict)
+    """Empty until training starts."""
+    recent: refetch.Recent = field(init=False)
+    load: object = None
+    sources: list[refetch.RefetchSource] | None = None
+    idle: bool = False
+    """Whether no step is under way, so that the model may be run."""
+    validation_due: bool = False
+    stale_metric: float | None = None
+    fingerprint: list[float] | None = None
+    """Of the model as the last recalibration left it."""
 
 
 class RecalibrateBatchNorm(NNLabCallback):
@@ -42,6 +63,8 @@ class RecalibrateBatchNorm(NNLabCallback):
             what the stale statistics were costing.
     """
 
+    state: RecalibrationState
+    run: RecalibrationRun
     tag = "recalibrate_batch_norm"
     dashboard: ClassVar = {
         "How far the statistics moved, in standard deviations": ["shift", "mean_shift"],
@@ -63,25 +86,22 @@ class RecalibrateBatchNorm(NNLabCallback):
             raise TypeError(f"compare must be the name of a validation metric, got {compare!r}")
         self.exact, self.compare = None if exact is None else check_bool("exact", exact), compare
 
-    def initial_state(self) -> dict[str, Any]:
-        return {"comparisons": [], "frozen": None}
-
     @property
     def comparisons(self) -> list[tuple[int, float, float]]:
         """The step, and the `compare` metric before and after recalibrating, for the last 1,000 validations."""
-        return list(self.results()["comparisons"])
+        return list(self.results().comparisons)
 
-    def before_training(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        tracking_layers(pl_module, self.modules)
+    def before_training(self, trainer: Trainer) -> None:
+        tracking_layers(trainer.lightning_module, self.modules)
         if reason := dry_run.obstacle(trainer):
             self.cannot_work(reason)
 
-    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def start(self, trainer: Trainer) -> None:
         if self.compare is not None and not trainer.enable_validation:
             self.cannot_work(f"compare={self.compare!r} needs validation, and this fit has none")
-        recent = refetch.Recent(math.ceil(self.num_samples / trainer.world_size))
-        self.run.update(layers=tracking_layers(pl_module, self.modules), recent=recent, idle=True)
-        if self.state["frozen"] is None:
+        self.run.recent = refetch.Recent(math.ceil(self.num_samples / trainer.world_size))
+        self.run.layers, self.run.idle = tracking_layers(trainer.lightning_module, self.modules), True
+        if self.state.frozen is None:
             self._note_frozen()
         for extra_hook in (
             extra_hooks.between_batches(trainer, partial(self._between_batches, trainer)),
@@ -91,101 +111,99 @@ class RecalibrateBatchNorm(NNLabCallback):
             self.cleanup.enter_context(extra_hook)
 
     def _between_batches(self, trainer: Trainer, batch: Any) -> None:
-        self.run["idle"] = False
+        self.run.idle = False
         if not trainer.training:
-            if self.run.pop("validation_due", False):  # only now has weight averaging surely swapped
-                self._refresh(trainer)
+            self._refresh_if_due(trainer)  # only now has weight averaging surely swapped
         elif self._sources(trainer) is None:
-            self.run["recent"].add(batch, trainer.strategy.root_device)
+            self.run.recent.add(batch, trainer.strategy.root_device)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def after_batch(self, trainer: Trainer) -> None:
         self._note_frozen()
-        self.run["idle"] = True
+        self.run.idle = True
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.run["idle"] = True
+    def after_epoch(self, trainer: Trainer) -> None:
+        self.run.idle = True
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.run["validation_due"] = "layers" in self.run
+        self.run.validation_due = bool(self.run.layers)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.run.pop("validation_due", False):  # this rank had no batch, and the others are waiting
+        self._refresh_if_due(trainer)  # if this rank had no batch, the others are waiting
+
+    def _refresh_if_due(self, trainer: Trainer) -> None:
+        if self.run.validation_due:
+            self.run.validation_due = False
             self._refresh(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.run["idle"] = "layers" in self.run
-        if (before := self.run.pop("before", None)) is not None and self.compare is not None:
+        self.run.idle, before, self.run.stale_metric = True, self.run.stale_metric, None
+        if before is not None and self.compare is not None:
             pair = before, float(trainer.callback_metrics.get(self.compare, math.nan))
             before, after = map(fmean, zip(*ranks.gather(trainer, pair), strict=True))
-            self.state["comparisons"] = [
-                *self.state["comparisons"][-999:],
-                (loop.step(trainer), before, after),
-            ]
+            self.state.comparisons = [*self.state.comparisons[-999:], (loop.step(trainer), before, after)]
             self.log_scalars(trainer, {"before": before, "after": after})
 
     def before_saving(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
         # A save in the middle of a step comes from a signal or an exception, and cannot have the model run.
-        if "layers" in self.run and not ranks.any_rank(trainer, not self.run["idle"]):
+        if self.run.layers and not ranks.any_rank(trainer, not self.run.idle):
             refreshed = self._refresh_saved_model(trainer)
             # Elsewhere the checkpoint's tensors are the model's own.
             if refreshed and sharding.is_sharded(trainer):
                 checkpoint["state_dict"].update(trainer.strategy.lightning_module_state_dict())
 
-    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def finish(self, trainer: Trainer) -> None:
         self._refresh_saved_model(trainer)
-        if self.compare is not None and self.state["comparisons"]:
-            _, before, after = self.state["comparisons"][-1]
+        if self.compare is not None and self.state.comparisons:
+            _, before, after = self.state.comparisons[-1]
             self.say(f"{self.compare} was {before:.4g} with the running statistics, and is {after:.4g}")
 
     def _note_frozen(self) -> None:
         """Only a training step shows this: validation puts every layer in eval mode."""
-        self.state["frozen"] = [name for name, layer in self.run["layers"].items() if not is_updated(layer)]
+        self.state.frozen = [name for name, layer in self.run.layers.items() if not is_updated(layer)]
 
     def _sources(self, trainer: Trainer) -> list[refetch.RefetchSource] | None:
-        if self.run.get("load") is not (load := loop.current_load(trainer)):
-            self.run.update(load=load, sources=refetch.sources(trainer))
-        return self.run["sources"]
+        if self.run.load is not loop.current_load(trainer):
+            self.run.load, self.run.sources = loop.current_load(trainer), refetch.sources(trainer)
+        return self.run.sources
 
     def _validate_stale(self, trainer: Trainer) -> None:
         if self.compare is None or trainer.fit_loop.epoch_loop.val_loop.restarting:
             return
-        self.run["idle"] = False
+        self.run.idle = False
         metrics = dry_run.validation_metrics(trainer)
         if self.compare in metrics:
-            self.run["before"] = float(metrics[self.compare])
+            self.run.stale_metric = float(metrics[self.compare])
         else:
             self.warn(
                 f"compare={self.compare!r} is not logged by validation, which logs {listing(list(metrics), 12)}"
             )
 
     def _refresh_saved_model(self, trainer: Trainer) -> bool:
-        self.run["idle"] = False
+        self.run.idle = False
         with dry_run.averaged_weights(trainer):
             refreshed = self._refresh(trainer)
-        self.run["idle"] = True
+        self.run.idle = True
         return refreshed
 
     def _refresh(self, trainer: Trainer) -> bool:
         """Recalibrate the model that is in place, unless that is how the last time left it. Collective."""
-        if not ranks.any_rank(trainer, self.run.get("left") != _fingerprint(trainer)):
+        if not ranks.any_rank(trainer, self.run.fingerprint != _fingerprint(trainer)):
             return False
-        frozen = {name for names in ranks.gather(trainer, self.state["frozen"]) for name in names}
-        layers = {name: layer for name, layer in self.run["layers"].items() if name not in frozen}
+        frozen = {name for names in ranks.gather(trainer, self.state.frozen or []) for name in names}
+        layers = {name: layer for name, layer in self.run.layers.items() if name not in frozen}
         if not layers:
             self.warn(
                 "every BatchNorm layer is frozen, so none is recalibrated. Call model.train() to train them"
             )
             return False
-        sources, batches = self._sources(trainer), self.run["recent"].batches()
+        sources, batches = self._sources(trainer), self.run.recent.batches()
 
         def draw() -> int:
             if sources is not None:
                 batches[:] = refetch.draw(trainer, sources, self.num_samples, deal=True)
             return len(batches)
 
-        if not any(run_on_all_ranks(draw, True)):
+        if not any(ranks.run_on_all(trainer, draw)):
             return False  # a stream, resumed and not yet read
         exact = self.exact
         if exact is None:
@@ -194,9 +212,7 @@ class RecalibrateBatchNorm(NNLabCallback):
             exact = ranks.any_rank(trainer, small or not shuffled)
 
         def work(forward: Forward) -> dict[str, Moments]:
-            run = (
-                forward if sources is not None else lambda batch: forward(self.run["recent"].on_device(batch))
-            )
+            run = forward if sources is not None else lambda batch: forward(self.run.recent.on_device(batch))
             return measure(trainer.lightning_module, layers, batches, run, bool(exact), sync=True)
 
         try:
@@ -207,7 +223,7 @@ class RecalibrateBatchNorm(NNLabCallback):
         moved = ranks.gather(trainer, replace_statistics_(layers, found))[0]  # the old ones differ by rank
         if missed := [name for name in layers if name not in moved]:
             self.warn(f"{listing(missed)} did not run, and kept the old statistics", "missed")
-        self.run["left"] = _fingerprint(trainer)
+        self.run.fingerprint = _fingerprint(trainer)
         self.log_scalars(trainer, {"shift": max(moved.values()), "mean_shift": fmean(moved.values())})
         return True
 

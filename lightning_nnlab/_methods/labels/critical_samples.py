@@ -1,5 +1,6 @@
 """The critical sample ratio of a stranger's module, on one validation batch."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from lightning_nnlab._lightning import dry_run, ranks, sharding
 from lightning_nnlab._lightning.data import batch_fields
-from lightning_nnlab._lightning.monitor import Monitor
+from lightning_nnlab._lightning.monitor import Monitor, MonitorRun
 from lightning_nnlab._methods.labels.measures import critical_sample_ratio, evaluating
 from lightning_nnlab._report.findings import Finding
 from lightning_nnlab._torch.batches import fields, get
@@ -34,42 +35,42 @@ def search(
         return critical_sample_ratio(logits, inputs, radius) * len(inputs), len(inputs)
 
 
+@dataclass
+class CriticalRun(MonitorRun):
+    critical: float = 0.0
+    tried: int = 0
+    has_validated: bool = False
+
+
 class CriticalSamples(Monitor):
     """Logs `critical_sample_ratio` at each validation, if there is a radius."""
 
+    run: CriticalRun
     critical_sample_radius: float | None
 
     def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self.critical_sample_radius is None or trainer.sanity_checking or dataloader_idx:
             return
-        counts = self.run.setdefault("critical", [0.0, 0])
-        if (most := SAMPLES // trainer.world_size - counts[1]) > 0:
+        if (most := SAMPLES // trainer.world_size - self.run.tried) > 0:
             try:
-                found, tried = search(trainer, pl_module, batch, self.critical_sample_radius, most)
-                counts[:] = counts[0] + found, counts[1] + tried
+                found, tried = search(trainer, module, batch, self.critical_sample_radius, most)
+                self.run.critical, self.run.tried = self.run.critical + found, self.run.tried + tried
             except Exception as error:
                 self._no_critical_samples(str(error))
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.critical_sample_radius is not None and not trainer.sanity_checking:
-            found, tried = map(
-                sum, zip(*ranks.gather(trainer, self.run.pop("critical", [0.0, 0])), strict=True)
-            )
+            parts = ranks.gather(trainer, (self.run.critical, self.run.tried))
+            found, tried = map(sum, zip(*parts, strict=True))
             if tried:
                 self.report("critical", None)
                 self.log_scalars(trainer, {"critical_sample_ratio": found / tried})
-            self.run["validated"] = True
+            self.run.critical, self.run.tried, self.run.has_validated = 0.0, 0, True
 
-    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.critical_sample_radius is not None and "validated" not in self.run:
+    def report_if_unvalidated(self) -> None:
+        if self.critical_sample_radius is not None and not self.run.has_validated:
             self._no_critical_samples("it needs validation data, and no validation ran")
 
     def _no_critical_samples(self, reason: str) -> None:

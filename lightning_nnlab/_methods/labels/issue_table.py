@@ -1,17 +1,18 @@
 """The table of label issues: which rows it has, and writing it out."""
 
+import csv
 import os
 import uuid
 import zlib
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
-from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from fsspec.core import url_to_fs
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset
 
 from lightning_nnlab._lightning.data import datasets
 from lightning_nnlab._methods.labels.tracker import SampleTracker
@@ -72,11 +73,7 @@ def digest(rosters: Sequence[Roster]) -> tuple[int, ...]:
 
 def listed(tracker: SampleTracker, rosters: Sequence[Roster]) -> Tensor:
     """The ids of the samples to report on. Without rosters, all that have been seen."""
-    return _joined([x.keys for x in rosters]) if rosters else tracker.ids
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    return torch.cat([x.keys for x in rosters]) if rosters else tracker.ids
 
 
 def ranking(tracker: SampleTracker, keys: Tensor) -> Tensor:
@@ -89,21 +86,14 @@ def files(rosters: Sequence[Roster], loaders: Sequence[Any]) -> list[str] | None
     data = [loaders[x.loader].dataset for x in rosters]
     if all(datasets.file_list(source) is None for dataset in data for source in datasets.leaves(dataset)):
         return None
-    parts = [
-        x if r.positions is None else Subset(x, r.positions.tolist())
-        for x, r in zip(data, rosters, strict=True)
+
+    def of_leaf(leaf: Any) -> NDArray[Any]:
+        return np.array([os.fspath(x[0]) for x in datasets.file_list(leaf) or [("",)] * len(leaf)], object)
+
+    parts = zip((datasets.per_sample(x, of_leaf) for x in data), rosters, strict=True)
+    return [
+        path for paths, x in parts for path in (paths if x.positions is None else paths[x.positions.numpy()])
     ]
-    return [path for part in parts for path in _files(part)]
-
-
-def _files(dataset: Any) -> list[str]:
-    if isinstance(dataset, Subset):
-        inner = _files(dataset.dataset)
-        return [inner[index] for index in dataset.indices]
-    if isinstance(dataset, ConcatDataset):
-        return [path for part in dataset.datasets for path in _files(part)]
-    pairs = datasets.file_list(dataset)
-    return [""] * len(dataset) if pairs is None else [os.fspath(pair[0]) for pair in pairs]
 
 
 def issues(
@@ -112,7 +102,9 @@ def issues(
     index = keys = listed(tracker, rosters)
     order = ranking(tracker, keys)
     if rosters:
-        index = _joined([torch.arange(len(x.keys)) if x.positions is None else x.positions for x in rosters])
+        index = torch.cat(
+            [torch.arange(len(x.keys)) if x.positions is None else x.positions for x in rosters]
+        )
     loader = None
     if len(rosters) > 1:
         loader = torch.cat([torch.full_like(x.keys, x.loader) for x in rosters])[order]
@@ -137,31 +129,28 @@ def write_csv(table: LabelIssues, path: str) -> None:
     system.makedirs(target.rpartition("/")[0], exist_ok=True)
     try:
         with system.open(draft, "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-            file.write(
-                ",".join(name for name, column in table._asdict().items() if column is not None) + "\n"
-            )
+            writer = csv.writer(file, lineterminator="\n")
+            columns = {name: column for name, column in table._asdict().items() if column is not None}
+            writer.writerow(columns)
             for start in range(0, len(table.index), _ROWS_AT_ONCE):
-                file.write(_lines(table, slice(start, start + _ROWS_AT_ONCE)))
+                cells = (
+                    _cells(name, column[start : start + _ROWS_AT_ONCE]) for name, column in columns.items()
+                )
+                writer.writerows(zip(*cells, strict=True))
         system.mv(draft, target)
     finally:
         remove(system.unstrip_protocol(draft))
+
+
+def _cells(name: str, column: Any) -> Iterable[Any]:
+    """A spreadsheet would run text that starts like a formula. With ./ in front, a path is still the same path."""
+    if not isinstance(column, Tensor):
+        guard = "./" if name == "path" else "'"
+        return (guard + text if text.startswith(_FORMULA) else text for text in column)
+    return (f"{x:.6g}" for x in column.tolist()) if column.is_floating_point() else column.long().tolist()
 
 
 def remove(path: str) -> None:
     system, target = url_to_fs(path)
     with suppress(FileNotFoundError):
         system.rm_file(target)
-
-
-def _lines(table: LabelIssues, at: slice) -> str:
-    """One formatting call for all the rows: the csv module would cost a short fit a percent of its time."""
-    columns = [column[at].tolist() for column in table[:5]]
-    # A spreadsheet would run text that starts like a formula. With ./ in front, a path is still the same path.
-    for texts, guard in ((table.path, "./"), (table.id, "'")):
-        if texts is not None:
-            guarded = (guard + text if text.startswith(_FORMULA) else text for text in texts[at])
-            columns.append(['"' + text.replace('"', '""') + '"' for text in guarded])
-    if table.loader is not None:
-        columns.append(table.loader[at].tolist())
-    line = "%d,%d,%d,%.6g,%d" + ",%s" * (len(columns) - 5) + "\n"
-    return line * len(columns[0]) % tuple(chain.from_iterable(zip(*columns, strict=True)))

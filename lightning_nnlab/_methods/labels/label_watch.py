@@ -5,11 +5,9 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
-from lightning_nnlab._lightning import loop
-from lightning_nnlab._lightning.data import batch_fields, datasets, loader_tap
+from lightning_nnlab._lightning.data import batch_fields, loader_tap
 from lightning_nnlab._methods.labels import logits
 from lightning_nnlab._methods.labels.epoch_buffer import Table
 from lightning_nnlab._methods.labels.label_places import LabelPlaces
@@ -20,10 +18,8 @@ from lightning_nnlab._torch.modules import select
 _FIRST_CHECKS = 8
 _STEPS_PER_CHECK = 64
 _MISSES = 3
-_REFUTED, _MOST_DOUBT = (
-    10,
-    30,
-)  # searching ends after 3 steps that train something else, or 30 that train nothing
+# Searching ends after 3 steps that train something else, or 30 that train nothing.
+_REFUTED, _MOST_DOUBT = 10, 30
 
 NO_LOGITS = (
     "no layer's output is trained towards the batch's labels",
@@ -211,13 +207,6 @@ class LabelWatch:
             self._names.update(zip(ids.tolist(), names, strict=True))
         marks = None if part.batch is part.original else labels != _labels(part.original, path)
         return (ids, labels, marks) if len(ids) else None
-
-
-def data_version(trainer: Trainer) -> str:
-    data = [
-        part for x in loop.train_loaders(trainer) for part in datasets.nested(getattr(x, "dataset", None))
-    ]
-    return str([x.data_version for x in (loop.datamodule(trainer), *data) if hasattr(x, "data_version")])
 
 
 def without_copies(tables: list[Table]) -> list[Table]:

@@ -7,19 +7,19 @@ Outputs are read by standing in for a layer's `forward` during the step. Compile
 it was traced, but it does notice this, and traces it once.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from lightning_nnlab._methods.labels.probabilities import two_sided
-from lightning_nnlab._torch import batches
+from lightning_nnlab._torch import batches, internals
 from lightning_nnlab._torch.capture import Guard, eager, unobserved
 from lightning_nnlab._torch.devices import upload
+from lightning_nnlab._torch.patching import patched
 
 _MOST_VIEWS = 16  # the logits may have rows besides this loader's: other views, or unlabelled samples
 _TOLERATED = 0.15
@@ -39,54 +39,6 @@ class Site(NamedTuple):
     """Whether the batch is the last rows, and not the first."""
 
 
-class _StandIn:
-    __wrapped__: Callable[..., Any]
-    replaced: bool
-    """Whether the layer had a `forward` of its own, and not just its class's."""
-
-    def __init__(self) -> None:
-        self.readers: list[Any] = []
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.__wrapped__(*args, **kwargs)
-        for reader in self.readers:
-            try:
-                reader.read(output)
-            except Exception as error:  # compiled code traces this, and cannot call a guard
-                reader.error = error
-        return output
-
-    def __reduce__(self) -> Any:
-        """A copy of the model made during the step gets its own `forward`."""
-        return partial, (self.__wrapped__,)
-
-
-# By the layer's id, for as long as a reader is kept: compiled code is traced again if the object changes.
-_STAND_INS: "WeakValueDictionary[int, _StandIn]" = WeakValueDictionary()
-
-
-@contextmanager
-def _reading(layer: nn.Module, reader: Any) -> Iterator[_StandIn]:
-    """Show `reader` the layer's outputs. Readers share one stand-in, so they may leave in any order."""
-    own, stand_in = vars(layer), _STAND_INS.setdefault(id(layer), _StandIn())
-    if not stand_in.readers:
-        # Each lookup makes a new bound method, and torch 2.9 traces again when the one that it saw is freed.
-        if getattr(stand_in, "__wrapped__", None) != layer.forward:
-            stand_in.__wrapped__ = layer.forward
-        stand_in.replaced = "forward" in own
-        own["forward"] = stand_in
-    stand_in.readers.append(reader)
-    try:
-        yield stand_in
-    finally:
-        stand_in.readers.remove(reader)
-        if not stand_in.readers and own.get("forward") is stand_in:
-            if stand_in.replaced:
-                own["forward"] = stand_in.__wrapped__
-            else:
-                del own["forward"]
-
-
 def _rows(output: Any, count: int, tail: bool) -> Tensor | None:
     """The batch's rows of `output`, if it has the shape of logits."""
     if not isinstance(output, Tensor) or not output.is_floating_point():
@@ -102,19 +54,36 @@ def _rows(output: Any, count: int, tail: bool) -> Tensor | None:
     return output if len(output) == count else output[-count:] if tail else output[:count]
 
 
-class Reader:
-    """Keeps the output at one site. Compiled code traces `read`, so it must stay this plain."""
+class _Listener:
+    """Wraps a layer's `forward`. Compiled code traces this and cannot call a guard, so an error waits in `error`."""
+
+    calls = 0
+    error: Exception | None = None
+
+    def read(self, output: Any) -> None:
+        raise NotImplementedError
+
+    def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        try:
+            self.read(output)
+        except Exception as error:
+            self.error = error
+        self.calls += 1
+        return output
+
+
+class Reader(_Listener):
+    """Keeps the output at one site."""
 
     def __init__(self, site: Site) -> None:
         self.site, self.path, self.call = site, tuple(site.path), site.call
-        self.calls = 0
         self.output: Tensor | None = None
-        self.error: Exception | None = None
 
     def attach(self, layer: nn.Module, stack: ExitStack) -> None:
         """For one step. Use the same reader for the next."""
         self.calls, self.output = 0, None
-        self._stand_in = stack.enter_context(_reading(layer, self))
+        self._patch = stack.enter_context(patched(layer, "forward", self))
 
     def read(self, output: Any) -> None:
         if self.calls == self.call:
@@ -122,7 +91,6 @@ class Reader:
                 self.output = batches.get(output, self.path).detach()
             except (LookupError, AttributeError, TypeError):
                 pass
-        self.calls += 1
 
     def logits(self, count: int) -> Tensor | None:
         """The logits of this step's `count` samples, or `None` if the step did not produce them."""
@@ -174,19 +142,14 @@ class _Candidate:
                 self.gradient = rows.detach().clone()
 
 
-class _Scout:
+class _Scout(_Listener):
     def __init__(self, probe: "Probe", name: str) -> None:
-        self.probe, self.name, self.calls = probe, name, 0
-        self.error: Exception | None = None
+        self.probe, self.name = probe, name
 
     def read(self, output: Any) -> None:
-        self.probe.guard(self._look_into, output)
-
-    def _look_into(self, output: Any) -> None:
-        with torch._C.DisableTorchFunction():  # SignalMonitor need not follow this
+        with internals.without_function_modes():  # SignalMonitor need not follow this
             for path, value in batches.fields(output):
                 self.probe.consider(self.name, path, self.calls, value)
-        self.calls += 1
 
 
 class Probe:
@@ -206,7 +169,7 @@ class Probe:
         stack.enter_context(eager())
         self._scouts = [_Scout(self, name) for name in (layers if site is None else [site.layer])]
         for scout in self._scouts:
-            stack.enter_context(_reading(layers[scout.name], scout))
+            stack.enter_context(patched(layers[scout.name], "forward", scout))
 
     def consider(self, name: str, path: batches.Path, call: int, value: Any) -> None:
         count = len(self._labels)

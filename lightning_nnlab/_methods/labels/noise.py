@@ -1,15 +1,16 @@
 """Give some training samples a wrong label, and the same one every time."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import Trainer
 
 from lightning_nnlab._lightning import ranks
-from lightning_nnlab._lightning.callback import NNLabCallback
+from lightning_nnlab._lightning.callback import NNLabCallback, Run
 from lightning_nnlab._lightning.data import batch_fields, loader_tap
 from lightning_nnlab._methods.labels import class_count
 from lightning_nnlab._methods.labels.corruption import Corruption, Kind
@@ -18,6 +19,7 @@ from lightning_nnlab._methods.labels.noise_record import (
     NO_ROWS,
     CorruptedLabels,
     NoiseRecord,
+    NoiseState,
     as_columns,
     merged,
 )
@@ -28,6 +30,14 @@ _ADVICE = {
     batch_fields.RealTargets: "Use it for classification",
     batch_fields.OtherLabels: "Turn the indices into these after the loader",
 }
+
+
+@dataclass
+class NoiseRun(Run):
+    tap: loader_tap.SampleTap = field(init=False)
+    places: LabelPlaces = field(init=False)
+    draws: dict[int, tuple[Integers, NDArray[np.float64]]] = field(default_factory=dict)
+    """For each loader, its samples' keys and their random numbers."""
 
 
 class LabelNoise(NNLabCallback):
@@ -48,6 +58,8 @@ class LabelNoise(NNLabCallback):
         seed: Selects one pattern of noise.
     """
 
+    state: NoiseState
+    run: NoiseRun
     tag = "label_noise"
     dashboard: ClassVar = {"Share of labels changed": ["rate"]}
 
@@ -65,65 +77,53 @@ class LabelNoise(NNLabCallback):
         super().__init__()
         self._corruption = Corruption(rate, num_classes, kind, ignore_index)
         self.rate, self.kind = rate, kind
-        self.target, self.sample_id = (
-            batch_fields.check_field("target", target),
-            batch_fields.check_field("sample_id", sample_id),
-        )
+        self.target = batch_fields.check_field("target", target)
+        self.sample_id = batch_fields.check_field("sample_id", sample_id)
         self.seed = check_int("seed", seed)
-
-    def initial_state(self) -> dict[str, Any]:
-        return {"num_classes": None, "corrupted": NO_ROWS.clone()}
+        self._record = NoiseRecord(self._corruption.counted)
 
     @property
     def num_classes(self) -> int | None:
         """As given, or as worked out when training started."""
-        return self._corruption.num_classes or self.results()["num_classes"]
+        return self._corruption.num_classes or self.results().num_classes
 
     def corrupted(self) -> CorruptedLabels:
         """Which samples have been given a wrong label so far, with their true labels.
 
         On several ranks it covers them all once the fit has ended.
         """
-        if "record" in self.run:
-            self.run["record"].settle(self.state)
-        return as_columns(self.results()["corrupted"])
+        self._record.settle(self.state)
+        return as_columns(self.results().corrupted)
 
-    def prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.state["corrupted"] = NO_ROWS.clone()  # positions may differ in this fit's data
-        record = NoiseRecord(self._corruption.counted)
-        self.cleanup.callback(lambda: record.settle(self.state))
-        tap = self.cleanup.enter_context(loader_tap.tap(trainer, partial(self._edit, trainer)))
-        self.run.update(tap=tap, record=record, places=LabelPlaces(tap, self.target, edits=True), draws={})
+    def prepare(self, trainer: Trainer) -> None:
+        self.state.corrupted = NO_ROWS.clone()  # positions may differ in this fit's data
+        self._record = NoiseRecord(self._corruption.counted)
+        self.cleanup.callback(lambda: self._record.settle(self.state))
+        self.run.tap = self.cleanup.enter_context(loader_tap.tap(trainer, partial(self._edit, trainer)))
+        self.run.places = LabelPlaces(self.run.tap, self.target, edits=True)
 
-    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._corruption.num_classes is None and self.state["num_classes"] is None:
-            self.state["num_classes"] = class_count.count(
-                trainer, partial(self._field, self.target), self._corruption.ignore_index
-            )
+    def start(self, trainer: Trainer) -> None:
+        if self._corruption.num_classes is None and self.state.num_classes is None:
+            target = partial(self.run.tap.field_in, field=self.target)
+            self.state.num_classes = class_count.count(trainer, target, self._corruption.ignore_index)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        places: LabelPlaces = self.run["places"]
+    def before_batch(self, trainer: Trainer, batch: Any) -> None:
+        places = self.run.places
         if places.why_none:
             raise ValueError(f"{self.name}: {places.why_none}")
         if not places.saw_a_batch and batch is not None:
             self.cannot_work("the training batches did not pass through it, so their labels are still clean")
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        counts = self.run["record"].take_counts(self.state)
-        changed, seen = np.sum(ranks.gather(trainer, counts), 0) if self.run["even"] else counts
+    def after_epoch(self, trainer: Trainer) -> None:
+        counts = self._record.take_counts(self.state)
+        changed, seen = np.sum(ranks.gather(trainer, counts), 0) if self.run.even else counts
         if seen:
             self.log_scalars(trainer, {"rate": changed / seen})
 
     def merge_ranks(self, trainer: Trainer) -> None:
-        self.run["record"].settle(self.state)
+        self._record.settle(self.state)
         if trainer.world_size > 1:
-            self.state["corrupted"] = merged(ranks.gather(trainer, self.state["corrupted"]))
-
-    def _field(self, field: batch_fields.Field, loader: int) -> batch_fields.Field:
-        tap: loader_tap.SampleTap = self.run["tap"]
-        return tap.field_in(loader, field)
+            self.state.corrupted = merged(ranks.gather(trainer, self.state.corrupted))
 
     def _edit(self, trainer: Trainer, part: loader_tap.Samples) -> None:
         try:
@@ -132,7 +132,7 @@ class LabelNoise(NNLabCallback):
             raise ValueError(f"{self.name}: {error}") from None
 
     def _corrupt(self, trainer: Trainer, part: loader_tap.Samples) -> None:
-        if (path := self.run["places"].of(part)) is None:
+        if (path := self.run.places.of(part)) is None:
             return
         try:
             true = batch_fields.class_labels(part.batch, path).cpu().numpy()
@@ -140,14 +140,14 @@ class LabelNoise(NNLabCallback):
             raise ValueError(f"{error}. {_ADVICE[type(error)]}, or name another field with target=") from None
         if not true.size:
             return
-        ids, _ = part.ids(self._field(self.sample_id, part.loader))
+        ids, _ = part.ids(self.run.tap.field_in(part.loader, self.sample_id))
         if len(ids) != len(true):
             raise ValueError(
                 f"the batch has {len(true)} labels for {len(ids)} samples, so they cannot be matched. Put an id "
                 "for each row in the batch, and name that field with sample_id="
             )
         # Lightning fetches a stream's first batch before `on_train_start`.
-        count = self._corruption.num_classes or self.state["num_classes"] or class_count.declared(trainer)
+        count = self._corruption.num_classes or self.state.num_classes or class_count.declared(trainer)
         if count is None:
             raise ValueError("the number of classes cannot be read from a stream. Pass num_classes")
         true = true.reshape(len(ids), -1)
@@ -155,14 +155,14 @@ class LabelNoise(NNLabCallback):
         part.batch = batch_fields.write(part.batch, path, given)
         indices = ids if part.indices is None or len(part.indices) != len(ids) else part.indices
         if not part.is_dry_run:
-            self.run["record"].add(self.state, part.loader, indices, ids, true, given)
+            self._record.add(self.state, part.loader, indices, ids, true, given)
 
     def _draws(self, part: loader_tap.Samples, ids: Integers, width: int) -> NDArray[np.float64]:
         """Hashing a whole dataset once an epoch costs far less than hashing each batch."""
         seed = self.seed + self.ordinal * 2**32
         if part.table is None or ids is not part.keys or width > 1:
             return self._corruption.draws(ids, seed, width)
-        known = self.run["draws"]
+        known = self.run.draws
         if part.loader not in known or known[part.loader][0] is not part.table:
             known[part.loader] = part.table, self._corruption.draws(part.table, seed)
         draws: NDArray[np.float64] = known[part.loader][1][part.indices]

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_nnlab._lightning.callback import State
 from lightning_nnlab._torch.batches import Integers
 
 
@@ -30,6 +32,12 @@ NO_ROWS = torch.empty(0, len(CorruptedLabels._fields) + 1, dtype=torch.int64)
 _WAITING_LABELS = 2**18
 
 
+@dataclass
+class NoiseState(State):
+    num_classes: int | None = None
+    corrupted: Tensor = field(default_factory=NO_ROWS.clone)
+
+
 def as_columns(rows: Tensor) -> CorruptedLabels:
     return CorruptedLabels(*rows.T[:-1].clone())
 
@@ -43,7 +51,7 @@ def merged(blocks: Sequence[Tensor]) -> Tensor:
 
 
 class NoiseRecord:
-    """Keeps batches as they come, and compares them in bulk into `state["corrupted"]`."""
+    """Keeps batches as they come, and compares them in bulk into `state.corrupted`."""
 
     def __init__(self, counted: Callable[[Integers], NDArray[np.bool_]]) -> None:
         self._counted = counted
@@ -53,7 +61,7 @@ class NoiseRecord:
 
     def add(
         self,
-        state: dict[str, Any],
+        state: NoiseState,
         loader: int,
         indices: Integers,
         ids: Integers,
@@ -63,10 +71,10 @@ class NoiseRecord:
         """`true` and `given` are (samples, labels of each). They are copied, as the module may edit its batch."""
         self._waiting[loader, true.shape[1]].append((indices, ids.copy(), true.copy(), given.copy()))
         self._size += max(true.size, 64)
-        if self._size > max(_WAITING_LABELS, len(state["corrupted"])):  # so the sorting stays in proportion
+        if self._size > max(_WAITING_LABELS, len(state.corrupted)):  # so the sorting stays in proportion
             self.settle(state)
 
-    def settle(self, state: dict[str, Any]) -> None:
+    def settle(self, state: NoiseState) -> None:
         blocks = []
         for (loader, _), waiting in self._waiting.items():
             indices, ids, true, given = (np.concatenate(column) for column in zip(*waiting, strict=True))
@@ -75,11 +83,11 @@ class NoiseRecord:
             blocks.append(torch.from_numpy(np.stack([*columns, np.full_like(rows, loader), ids[rows]], 1)))
             self._counts += np.array([len(rows), np.count_nonzero(self._counted(true))])
         if blocks:
-            state["corrupted"] = merged([state["corrupted"], *blocks])
+            state.corrupted = merged([state.corrupted, *blocks])
         self._waiting.clear()
         self._size = 0
 
-    def take_counts(self, state: dict[str, Any]) -> NDArray[np.float64]:
+    def take_counts(self, state: NoiseState) -> NDArray[np.float64]:
         """How many labels were changed, and how many seen, since the last call."""
         self.settle(state)
         counts, self._counts = self._counts, np.zeros(2)

@@ -7,12 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_nnlab._torch.modules import named_layers
-from lightning_nnlab._torch.random_state import borrowed_cpu_generator, borrowed_rng
-
-
-def initialisable(tensor: Tensor) -> bool:
-    return not nn.parameter.is_lazy(tensor) and (tensor.is_floating_point() or tensor.is_complex())
+from lightning_nnlab._torch.internals import MODULE_TABLES, initialiser
+from lightning_nnlab._torch.modules import has_values, named_layers
+from lightning_nnlab._torch.random_state import borrowed_rng
 
 
 class FreshValues:
@@ -23,7 +20,6 @@ class FreshValues:
 
     def __init__(self, model: nn.Module, init: Callable[..., Any] | None, seed: int) -> None:
         self._seed = seed
-        self._scratch = torch.empty(0, dtype=torch.float32, device="cpu")
         self._inits: dict[int, Callable[..., Any]] = {}
         self._built: dict[str, nn.Module] | None = None
         if init is None:
@@ -46,19 +42,16 @@ class FreshValues:
         return foreign or id(layer) in self._inits or self._built is not None
 
     def draw(self, name: str, layer: nn.Module) -> dict[str, Tensor]:
-        """The layer's own parameters, freshly drawn and valid until the next draw. Uninitialised ones are left out."""
+        """The layer's own parameters, freshly drawn. Uninitialised ones are left out."""
         if self._built is not None:
             return _counterpart(self._built, name, layer)
-        blank = _blank(layer, "cpu", self._zeros(layer))
+        blank = _blank(layer, "cpu")
         values = {key: p.detach() for key, p in blank.named_parameters(recurse=False)}
         for value in values.values():
             value.view(-1)[:1] = torch.nan  # still there afterwards if no initialiser wrote this parameter
-        borrow = borrowed_rng if self.can_fail(layer) else borrowed_cpu_generator
         try:
-            with borrow(self._seed, name), torch.no_grad():
-                if reset := getattr(blank, "reset_parameters", None) or getattr(
-                    blank, "_reset_parameters", None
-                ):
+            with borrowed_rng(self._seed, name), torch.no_grad():
+                if reset := initialiser(blank):
                     reset()
                 if id(layer) in self._inits:
                     self._inits[id(layer)](blank)
@@ -69,16 +62,6 @@ class FreshValues:
             ) from error
         values = {key: p.detach() for key, p in blank.named_parameters(recurse=False)}
         return {key: value for key, value in values.items() if not value.reshape(-1)[:1].isnan().any()}
-
-    def _zeros(self, layer: nn.Module) -> dict[str, Tensor]:
-        """Room for the layer's largest real parameter. New memory for each would cost more than the drawing."""
-        own = [(key, p) for key, p in layer._parameters.items() if p is not None and initialisable(p)]
-        key, largest = max(own, key=lambda x: x[1].numel())
-        if largest.is_complex():
-            return {}
-        if len(self._scratch) < largest.numel():
-            self._scratch = self._scratch.new_empty(largest.numel())
-        return {key: self._scratch[: largest.numel()].zero_().view(largest.shape)}
 
 
 def _takes_no_argument(function: Callable[..., Any]) -> bool:
@@ -100,14 +83,14 @@ def _counterpart(built: dict[str, nn.Module], name: str, layer: nn.Module) -> di
     return {key: parameter.detach().to("cpu", copy=True) for key, parameter in theirs.items()}
 
 
-def _blank(layer: nn.Module, device: str, ready: dict[str, Tensor]) -> nn.Module:
+def _blank(layer: nn.Module, device: str) -> nn.Module:
     """A stand-in that shares no tensor with the layer. Its children are on the meta device, and cost nothing."""
 
     def detached(value: Any) -> Any:
         return value.detach().to(device, copy=True) if isinstance(value, Tensor) else value
 
-    def empty(parameter: Tensor | None) -> nn.Parameter | None:
-        if parameter is None or not initialisable(parameter):
+    def empty(parameter: Tensor) -> nn.Parameter | None:
+        if not has_values(parameter):
             return None
         dtype = torch.complex64 if parameter.is_complex() else torch.float32
         return nn.Parameter(torch.zeros(parameter.shape, dtype=dtype, device=device))
@@ -116,14 +99,6 @@ def _blank(layer: nn.Module, device: str, ready: dict[str, Tensor]) -> nn.Module
     vars(blank).update(
         {key: detached(value) for key, value in vars(layer).items() if key != "_is_hf_initialized"}
     )
-    vars(blank).update(
-        _parameters={
-            key: nn.Parameter(ready[key]) if key in ready else empty(p)
-            for key, p in layer._parameters.items()
-        },
-        _buffers={key: detached(buffer) for key, buffer in layer._buffers.items()},
-        _modules={
-            key: None if child is None else _blank(child, "meta", {}) for key, child in layer._modules.items()
-        },
-    )
+    for table, copied in zip(MODULE_TABLES, (empty, detached, lambda x: _blank(x, "meta")), strict=True):
+        vars(blank)[table] = {key: None if x is None else copied(x) for key, x in vars(layer)[table].items()}
     return blank

@@ -4,16 +4,17 @@ Shrinking throws away what the weights hold and relies on training to rebuild it
 what it built, so pretrained layers are kept. A mistake in that direction costs no more than a plain warm start.
 """
 
-from collections.abc import Callable, Iterable
-
 from torch import nn
 
-from lightning_nnlab._methods.retraining.fresh_weights import initialisable
-from lightning_nnlab._torch.modules import full_tensor, is_installed, named_layers
+from lightning_nnlab._torch.modules import (
+    Layers,
+    Visit,
+    full_tensor,
+    has_values,
+    is_installed,
+    named_layers,
+)
 from lightning_nnlab._torch.trained import looks_trained
-
-Layers = dict[str, nn.Module]
-Visit = Callable[[Layers], Iterable[tuple[str, nn.Module]]]
 
 _FRAMEWORKS = {
     "torch",
@@ -36,7 +37,7 @@ def pretrained_layers(
     """
     sizes: dict[str, tuple[int, bool]] = {}
     for name, layer in visit(layers):
-        weights = [p for p in layer.parameters(recurse=False) if initialisable(p) and p.ndim > 1]
+        weights = [p for p in layer.parameters(recurse=False) if has_values(p) and p.ndim > 1]
         if weights := [p for p in weights if not p.is_complex()]:
             largest = max(weights, key=lambda p: p.numel())
             sizes[name] = largest.numel(), looks_trained(full_tensor(largest))

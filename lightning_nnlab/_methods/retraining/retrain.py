@@ -1,27 +1,42 @@
 """Carry on from the last model when data arrives, shrinking it as far as it has memorised."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from lightning_nnlab._lightning import dry_run, extra_hooks, loop, optimizers, ranks, sharding
-from lightning_nnlab._lightning.data import datasets, loader_tap
-from lightning_nnlab._lightning.data.old_new_split import OldNewSplit, Pair, common_size
+from lightning_nnlab._lightning.data import arrival, loader_tap
+from lightning_nnlab._lightning.data.old_new_split import OldNewSplit, Pair, SplitRecord, common_size
 from lightning_nnlab._methods.retraining import retrain_rule
-from lightning_nnlab._methods.retraining.restart import Restarting
+from lightning_nnlab._methods.retraining.restart import Restarting, RestartRun, RestartState
 from lightning_nnlab._torch.batches import Integers, cloned
 from lightning_nnlab._torch.checks import check_int, check_number
 from lightning_nnlab._torch.feeding import Forward
+from lightning_nnlab._torch.internals import own_parameters
 from lightning_nnlab._torch.modules import Selector, full_tensor, select
 from lightning_nnlab._torch.random_state import borrowed_rng
-from lightning_nnlab._torch.ranks import run_on_all_ranks
 
 _UNMEASURED = 0.6  # what Ash & Adams keep in their online experiment
+
+
+@dataclass
+class RetrainState(RestartState):
+    cohorts: SplitRecord = field(default_factory=SplitRecord)
+    norms: dict[str, float] = field(default_factory=dict)
+    """Of each weight, before the first step."""
+    shrinks: list[float] = field(default_factory=list)
+
+
+@dataclass
+class RetrainRun(RestartRun):
+    split: OldNewSplit | None = None
+    losses: tuple[float, float] | None = None
 
 
 class Retrain(Restarting):
@@ -41,6 +56,8 @@ class Retrain(Restarting):
         seed: Chooses those samples, and the ones that are repeated.
     """
 
+    state: RetrainState
+    run: RetrainRun
     tag = "retrain"
     dashboard: ClassVar = {
         "Share of the weights kept": ["shrink"],
@@ -61,72 +78,51 @@ class Retrain(Restarting):
         self.new_weight = check_number("new_weight", new_weight, 1, 100)
         self.num_samples = check_int("num_samples", num_samples, 2)
 
-    def initial_state(self) -> dict[str, Any]:
-        return super().initial_state() | {"cohorts": {}, "norms": {}, "shrinks": []}
-
     @property
     def shrinks(self) -> list[float]:
         """The factor chosen at each of `events`."""
-        return list(self.results()["shrinks"])
+        return list(self.results().shrinks)
 
-    def prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().prepare(trainer, pl_module)
+    def attach(self, trainer: Trainer) -> None:
         if self.new_weight > 1:
             self.cleanup.enter_context(loader_tap.tap(trainer, redirect=partial(self._redirect, trainer)))
 
-    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().start(trainer, pl_module)
+    def ready(self, trainer: Trainer) -> None:
         if reason := dry_run.obstacle(trainer):
             self.cannot_work(reason)
-        self.run["cohorts"] = OldNewSplit(trainer, self.state["cohorts"])
-        self.cleanup.enter_context(extra_hooks.between_batches(trainer, partial(self._decide, trainer)))
+        self.run.split = split = OldNewSplit(trainer, self.state.cohorts)
+        self.cleanup.enter_context(extra_hooks.between_batches(trainer, partial(self._look, trainer, split)))
 
     def merge_ranks(self, trainer: Trainer) -> None:
-        if "load" in self.run:
-            self.state["cohorts"] = self.run["cohorts"].record(trainer)
+        if self.run.split and self.run.split.load is not None:
+            self.state.cohorts = self.run.split.record(trainer)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        late = self.state["triggered"]  # asked for since `_decide`, and so left for the next step
-        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        self.state["triggered"] = late
-
-    def _decide(self, trainer: Trainer, batch: Any) -> None:
+    def _look(self, trainer: Trainer, split: OldNewSplit, batch: Any) -> None:
         """The losses are taken between batches, where no monitor mistakes our passes for a step."""
         if not trainer.training or loop.only_forwards(trainer) or not loop.opens_step(trainer):
             return
-        state, run, record = self.state, self.run, dict(self.state["data"])
-        due = super()._due(trainer, record)
-        if "load" not in run and not state["norms"]:
+        is_due = self.decide(trainer).is_due
+        if split.load is None and not self.state.norms:
             layers = select(trainer.lightning_module, self.modules)
-            state["norms"] = retrain_rule.weight_norms(layers, partial(sharding.editable, trainer))
-        if due or run.get("load") is not loop.current_load(trainer):
-            run["load"] = loop.current_load(trainer)
-            run["cohorts"].look(trainer, due and bool(run["cohorts"].known))
-        run["decision"] = due, record, self._losses(trainer) if due else None
-        state["triggered"] = False
+            self.state.norms = retrain_rule.weight_norms(layers, partial(sharding.editable, trainer))
+        split.look(trainer, is_due and bool(split.known))
+        self.run.losses = self._losses(trainer, split) if is_due else None
 
-    def _due(self, trainer: Trainer, record: dict[str, Any]) -> bool:
-        record.update(self.run["decision"][1])
-        return bool(self.run["decision"][0])
-
-    def _losses(self, trainer: Trainer) -> tuple[float, float] | None:
+    def _losses(self, trainer: Trainer, split: OldNewSplit) -> tuple[float, float] | None:
         """On old samples and on new ones, over all ranks. Each makes the same number of passes."""
-        cohorts: OldNewSplit = self.run["cohorts"]
-        groups = cohorts.groups(trainer, self.num_samples, "retrain", self.seed, self.state["count"])
+        groups = split.groups(trainer, self.num_samples, "retrain", self.seed, self.state.count)
         size, real = common_size(trainer, groups)
         pairs: list[Pair] = []
 
         def draw() -> int:
-            pairs.extend(cohorts.pairs(trainer, groups, size) if size and groups else [])
+            pairs.extend(split.pairs(trainer, groups, size) if size and groups else [])
             return len(pairs)
 
         def work(forward: Forward) -> list[list[Any]]:
             with torch.no_grad(), borrowed_rng("retrain", self.seed):
                 return [[forward(cloned(batch)) for batch in pair] for pair in pairs[:count]]
 
-        if not (count := min(run_on_all_ranks(draw, True))):
+        if not (count := min(ranks.run_on_all(trainer, draw))):
             return None
         rows = [
             [float(full_tensor(loss).float().mean()) for loss in pair]
@@ -137,7 +133,7 @@ class Retrain(Restarting):
         return tuple(np.mean(rows, 0).tolist()) if rows else None
 
     def change(self, trainer: Trainer, layers: dict[str, nn.Module]) -> list[str]:
-        losses = self.run["decision"][2]
+        losses = self.run.losses
         if (shrink := losses and retrain_rule.shrink_for_losses(*losses)) is None:
             shrink = _UNMEASURED
             why = (
@@ -153,22 +149,23 @@ class Retrain(Restarting):
         kept = set(self.pretrained())
         layers = {name: layer for name, layer in layers.items() if name not in kept}
         retrain_rule.shrink_weights_(
-            model, layers, shrink, self.state["norms"], optimizers.untrained(trainer), visit
+            model, layers, shrink, self.state.norms, optimizers.untrained(trainer), visit
         )
-        self.state["shrinks"] = [*self.state["shrinks"][-999:], shrink]
+        self.state.shrinks = [*self.state.shrinks[-999:], shrink]
         self.log_scalars(
             trainer, {"shrink": shrink, **dict(zip(("loss_old", "loss_new"), losses or (), strict=False))}
         )
         # Biases are not shrunk, but their optimiser starts again with the rest.
-        return [f"{name}.{key}".lstrip(".") for name, layer in layers.items() for key in layer._parameters]
+        return [
+            f"{name}.{key}".lstrip(".") for name, layer in layers.items() for key in own_parameters(layer)
+        ]
 
     def _redirect(self, trainer: Trainer, position: int) -> Integers | None:
-        """Asked as an epoch's first batch is drawn, which is before `_decide` has seen its data."""
-        cohorts: OldNewSplit = self.run.get("cohorts") or OldNewSplit(trainer, self.state["cohorts"])
-        size = sum(datasets.sample_count(loader) or 0 for loader in loop.train_loaders(trainer))
-        grown = size > self.state["data"].get("size", 0)  # another draw of the same size is no arrival
-        expects_event = grown and (self.when == "new_data" or not self.state["started"])
-        if (found := cohorts.coming(trainer, position, expects_event)) is None:
+        """Asked as an epoch's first batch is drawn, which is before `_look` has seen its data."""
+        split = self.run.split or OldNewSplit(trainer, self.state.cohorts)
+        grown = arrival.will_have_grown(trainer, self.state.data)
+        expects_event = grown and (self.when == "new_data" or not self.state.started)
+        if (found := split.coming(trainer, position, expects_event)) is None:
             return None
         source, old, new = found
         if source.groups is not None or len(np.unique(source.pool)) < len(source.pool):
@@ -179,7 +176,7 @@ class Retrain(Restarting):
             return None
         served = np.arange(len(source.dataset))
         left_out, repeated = retrain_rule.replacements(
-            old, new, self.new_weight, self.state["epoch"] + 1, self.seed
+            old, new, self.new_weight, self.state.epoch + 1, self.seed
         )
         served[left_out] = repeated
         return served

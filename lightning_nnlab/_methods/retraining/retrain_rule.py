@@ -1,21 +1,24 @@
 """The arithmetic of `Retrain`: how far to shrink, which weights, and which samples to show more often."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from lightning_nnlab._methods.retraining.fresh_weights import initialisable
-from lightning_nnlab._methods.retraining.shrink import SHRINK, Layers, interrupt_deferred, scale_and_add_
+from lightning_nnlab._methods.retraining.shrink import SHRINK, interrupt_deferred, scale_and_add_
 from lightning_nnlab._torch.batches import Integers
-from lightning_nnlab._torch.modules import full_tensor, named_layers
+from lightning_nnlab._torch.internals import BatchNorm
+from lightning_nnlab._torch.modules import (
+    Layers,
+    Visit,
+    each_parameter,
+    full_tensor,
+    leaf_layers,
+)
 from lightning_nnlab._torch.random_state import keyed_generator
-
-Visit = Callable[[Layers], Iterable[tuple[str, nn.Module]]]
 
 
 def shrink_for_losses(old: float, new: float) -> float | None:
@@ -31,7 +34,7 @@ def shrink_for_losses(old: float, new: float) -> float | None:
 
 def weight_norms(layers: Layers, visit: Visit) -> dict[str, float]:
     """The L2 norm of each matrix and kernel."""
-    return {path: _norm(weight) for _, path, weight in _weights(layers, visit)}
+    return {path: _norm(weight) for path, _, weight in _weights(layers, visit)}
 
 
 def shrink_weights_(
@@ -47,29 +50,23 @@ def shrink_weights_(
     The floor is the tensor's first norm, since a stack of smaller layers would lose its signal. A layer that is
     normalised straight after computes the same at any scale, and may go down to 0.3 of that.
     """
-    leaves = [(name, layer) for name, layer in named_layers(model).items() if not layer._modules]
-    normalised = {name for (name, _), (_, after) in pairwise(leaves) if _normalises(after)}
+    normalised = {id(layer) for (_, layer), (_, after) in pairwise(leaf_layers(model)) if _normalises(after)}
     spared = set(map(id, spare))
     with interrupt_deferred():
-        for name, path, weight in _weights(layers, visit):
+        for path, layer, weight in _weights(layers, visit):
             if weight.requires_grad and id(weight) not in spared and (norm := _norm(weight)) > 0:
-                floor = first_norms.get(path, norm) * (SHRINK if name in normalised else 1)
+                floor = first_norms.get(path, norm) * (SHRINK if id(layer) in normalised else 1)
                 scale_and_add_(weight, min(1.0, max(shrink, floor / norm)), None)
 
 
 def _normalises(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.GroupNorm) or (isinstance(layer, _BatchNorm) and layer.training)
+    return isinstance(layer, nn.GroupNorm) or (isinstance(layer, BatchNorm) and layer.training)
 
 
-def _weights(layers: Layers, visit: Visit) -> Iterator[tuple[str, str, Tensor]]:
-    """Each layer's name, and the path and value of its weights. A tied one comes once."""
-    seen: dict[int, Tensor] = {}
-    for name, layer in visit(layers):
-        for key, weight in layer.named_parameters(recurse=False):
-            if initialisable(weight) and weight.ndim > 1 and id(weight) not in seen:
-                seen[id(weight)] = weight
-                if key not in getattr(layer, "shape_parameters", ()):
-                    yield name, f"{name}.{key}".lstrip("."), weight
+def _weights(layers: Layers, visit: Visit) -> Iterator[tuple[str, nn.Module, Tensor]]:
+    for path, layer, weight in each_parameter(visit(layers)):
+        if weight.ndim > 1 and path.rpartition(".")[2] not in getattr(layer, "shape_parameters", ()):
+            yield path, layer, weight
 
 
 def _norm(weight: Tensor) -> float:

@@ -3,21 +3,28 @@
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from lightning_nnlab._methods.retraining.fresh_weights import FreshValues, initialisable
+from lightning_nnlab._methods.retraining.fresh_weights import FreshValues
 from lightning_nnlab._methods.retraining.pretrained import pretrained_layers
 from lightning_nnlab._torch.checks import check_choice, check_int, check_number
-from lightning_nnlab._torch.modules import Selector, full_tensor, laid_out_like, select
+from lightning_nnlab._torch.modules import (
+    Layers,
+    Selector,
+    Visit,
+    full_tensor,
+    has_values,
+    laid_out_like,
+    select,
+)
 from lightning_nnlab._torch.random_state import keyed_generator
 
 Noise = Literal["init", "gaussian"] | Callable[..., Any]
-Layers = dict[str, nn.Module]
 SHRINK, PERTURB = 0.3, 0.01  # the measurements are in docs/callbacks/shrink-and-perturb.md
 _TRANSFORMER_SHRINK = 0.6
 
@@ -91,7 +98,7 @@ def shrink_layers_(
     noise: Noise,
     seed: int,
     spare: Collection[Tensor] = (),
-    visit: Callable[[Layers], Iterable[tuple[str, nn.Module]]] = dict.items,
+    visit: Visit = dict.items,
     *,
     kept: Collection[str] = (),
     kept_perturb: float = 0.0,
@@ -110,7 +117,7 @@ def shrink_layers_(
         own = {
             key: parameter
             for key, parameter in layer.named_parameters(recurse=False)
-            if parameter.requires_grad and initialisable(parameter) and id(parameter) not in done
+            if parameter.requires_grad and has_values(parameter) and id(parameter) not in done
         }
         done.update({id(parameter): parameter for parameter in own.values()})
         if name in kept and not kept_perturb:  # a head that is tied to it is kept too

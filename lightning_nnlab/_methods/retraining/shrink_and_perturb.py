@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar, Literal
 
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import Trainer
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from lightning_nnlab._lightning import optimizers, sharding
 from lightning_nnlab._methods.retraining.restart import Restarting
@@ -19,6 +18,7 @@ from lightning_nnlab._methods.retraining.shrink import (
     shrink_layers_,
 )
 from lightning_nnlab._torch.checks import check_bool, check_int
+from lightning_nnlab._torch.internals import BatchNorm
 from lightning_nnlab._torch.modules import Selector, listing
 from lightning_nnlab._torch.random_state import derive_seed
 
@@ -93,30 +93,19 @@ class ShrinkAndPerturb(Restarting):
         """The share that an event keeps of this model's weights."""
         return default_shrink(model) if self._chooses_shrink else self.shrink
 
-    def before_training(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().before_training(trainer, pl_module)
-        self.shrink = self.shrink_for(pl_module)
+    def ready(self, trainer: Trainer) -> None:
+        self.shrink = self.shrink_for(trainer.lightning_module)
 
     def change(self, trainer: Trainer, layers: dict[str, nn.Module]) -> list[str]:
-        model, seed = trainer.lightning_module, derive_seed(self.seed, self.ordinal, self.state["count"])
+        model, seed = trainer.lightning_module, derive_seed(self.seed, self.ordinal, self.state.count)
         spare, visit = optimizers.untrained(trainer), partial(sharding.editable, trainer)
         kept, kept_perturb = set(self.pretrained()), 0.0 if self._chooses_perturb else self.perturb
-        changed = shrink_layers_(
-            model,
-            layers,
-            self.shrink,
-            self.perturb,
-            self.noise,
-            seed,
-            spare,
-            visit,
-            kept=kept,
-            kept_perturb=kept_perturb,
-        )
+        recipe = self.shrink, self.perturb, self.noise, seed
+        changed = shrink_layers_(model, layers, *recipe, spare, visit, kept=kept, kept_perturb=kept_perturb)
         frozen = [
             name
             for name, layer in layers.items()
-            if isinstance(layer, _BatchNorm) and not layer.training and f"{name}.weight" in changed
+            if isinstance(layer, BatchNorm) and not layer.training and f"{name}.weight" in changed
             if name not in kept
         ]
         if frozen and self.shrink < 1 and self._new_round:

@@ -1,28 +1,21 @@
 """A fixed sample of a model's weights, to follow how far they have moved."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from lightning_nnlab._torch.devices import values_at
-from lightning_nnlab._torch.modules import full_tensor, named_layers
+from lightning_nnlab._torch.modules import (
+    Visit,
+    each_parameter,
+    full_tensor,
+    named_layers,
+)
 from lightning_nnlab._torch.random_state import keyed_generator
 
 MAX_VALUES = 2**16
-Visit = Callable[[dict[str, nn.Module]], Iterable[tuple[str, nn.Module]]]
-
-
-def _weights(model: nn.Module, visit: Visit) -> Iterable[tuple[str, Any]]:
-    """Each parameter once, under a name that no wrapper changes."""
-    done: dict[int, Tensor] = {}
-    for name, layer in visit(named_layers(model)):
-        for key, parameter in layer.named_parameters(recurse=False):
-            if key != "_flat_param" and id(parameter) not in done and not nn.parameter.is_lazy(parameter):
-                done[id(parameter)] = parameter
-                yield f"{name}.{key}".lstrip("."), parameter
 
 
 def quotas(model: nn.Module, visit: Visit = dict.items) -> dict[str, int]:
@@ -31,7 +24,9 @@ def quotas(model: nn.Module, visit: Visit = dict.items) -> dict[str, int]:
     Biases and normalisation scales are left out: scales near 1 among weights near 0 would pass for correlation.
     """
     shapes = {
-        name: p.shape for name, p in _weights(model, visit) if p.requires_grad and p.is_floating_point()
+        name: p.shape
+        for name, _, p in each_parameter(visit(named_layers(model)))
+        if p.requires_grad and p.is_floating_point()
     }
     sizes = {name: shape.numel() for name, shape in shapes.items() if len(shape) > 1}
     sizes = sizes or {name: shape.numel() for name, shape in shapes.items()}
@@ -42,7 +37,7 @@ def quotas(model: nn.Module, visit: Visit = dict.items) -> dict[str, int]:
 def sample(model: nn.Module, counts: Mapping[str, int], visit: Visit = dict.items) -> dict[str, Tensor]:
     """The values at places that depend only on each weight's name and size, in float32 on the CPU."""
     values = {}
-    for name, parameter in _weights(model, visit):
+    for name, _, parameter in each_parameter(visit(named_layers(model))):
         if name in counts:
             weight = full_tensor(parameter)
             if counts[name] < weight.numel():

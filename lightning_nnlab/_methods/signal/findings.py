@@ -105,13 +105,13 @@ def gradient_ratio(norms: Mapping[str, float]) -> float | None:
 
 def of_gradient(norms: Mapping[str, float], by_depth: Mapping[str, float]) -> Findings:
     found: Findings = dict.fromkeys(["non_finite_gradient", "exploding_gradient", "vanishing_gradient"])
-    if broken := [name or "the model" for name, norm in norms.items() if not math.isfinite(norm)]:
+    if broken := [name for name, norm in norms.items() if not math.isfinite(norm)]:
         finding = Finding("non_finite", listing(broken), "the gradient is NaN or infinite", _OVERFLOW)
         return found | {"non_finite_gradient": finding}
     early, late = _ends(by_depth)
     if not early:
         return found
-    subject = listing([name or "the model" for name, norm in by_depth.items() if norm > 0][: len(early)], 2)
+    subject = listing([name for name, norm in by_depth.items() if norm > 0][: len(early)], 2)
     sizes = f"norm {median(early):.2g} in the first layers, {median(late):.2g} in the last"
     # Each end is given the benefit of the doubt, as layers of different kinds differ a hundredfold.
     if median(early) > _GRADIENT_EXPLODED * max(late):

@@ -1,12 +1,13 @@
 """Each layer's gradient norm, for plain, replicated and sharded parameters."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from lightning_nnlab._torch import internals
 from lightning_nnlab._torch.modules import Selector, fsdp1_units, named_layers, select
 from lightning_nnlab._torch.ranks import gather, world_size
 
@@ -27,13 +28,14 @@ def gradient_shares(layers: Mapping[str, nn.Module], model: nn.Module) -> list[S
     shards = _fsdp1_shards(model)
     found, seen = [], set()
     for layer in layers.values():
-        for parameter in layer._parameters.values():
-            if parameter is None or parameter.grad is None or id(parameter) in seen:
+        for parameter in layer.parameters(recurse=False):
+            if parameter.grad is None or id(parameter) in seen:
                 continue
             seen.add(id(parameter))  # a tied weight counts once
-            is_flat = hasattr(parameter, "_shard_param_infos")
-            parts = shards.get(id(layer), 1) if is_flat or hasattr(parameter, "_fsdp_flattened") else 1
-            for owner, gradient in _pieces(parameter) if is_flat else [(layer, parameter.grad)]:
+            pieces = internals.flat_pieces(parameter)
+            parts = shards.get(id(layer), 1) if pieces is not None or internals.is_flattened(parameter) else 1
+            flat = [(owner, parameter.grad.narrow(0, *span)) for owner, *span in pieces or ()]
+            for owner, gradient in [(layer, parameter.grad)] if pieces is None else flat:
                 local, mesh_parts = _local(gradient)
                 found.append((names.get(id(owner), ""), id(parameter), local, world / (parts * mesh_parts)))
     norms = _norms([local for _, _, local, _ in found])
@@ -91,13 +93,6 @@ def _fsdp1_shards(model: nn.Module) -> dict[int, int]:
         for unit in fsdp1_units(model)
         for layer in unit.modules()
     }
-
-
-def _pieces(flat: Any) -> Iterator[tuple[nn.Module, Tensor]]:
-    """The layers in this rank's shard of one of FSDP1's flat parameters, each with its gradient."""
-    for parameter, shard in zip(flat._param_infos, flat._shard_param_infos, strict=True):
-        if shard.in_shard:
-            yield parameter.module, flat.grad.narrow(0, shard.offset_in_shard, shard.numel_in_shard)
 
 
 def _local(gradient: Any) -> tuple[Tensor, int]:

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.overrides import TorchFunctionMode
 
-from lightning_nnlab._torch.capture import Guard, in_backward
+from lightning_nnlab._torch import internals
+from lightning_nnlab._torch.capture import Guard
+from lightning_nnlab._torch.internals import in_backward
 
 Finish = Callable[[Tensor], None]
 """Takes the output of a function or layer whose input has been seen."""
@@ -52,7 +54,7 @@ class LayerFollower(TorchFunctionMode):
             stack.callback(self._unhook, self._layers)
             stack.callback(self._withdraw)
             self._hook(self._layers)
-            _push_mode(self)
+            internals.push_mode(self)
             yield
 
     def _entered(self, layer: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:
@@ -91,16 +93,16 @@ class LayerFollower(TorchFunctionMode):
         if self._fused is not None:
             self._hook([layer for layer in self._fused.modules() if id(layer) in self._names])
             self._fused = None
-            _push_mode(self)
+            internals.push_mode(self)
 
     def _withdraw(self) -> None:
         """Leave the stack of modes, from wherever in it."""
-        modes = _get_current_function_mode_stack()
+        modes = internals.function_modes()
         for _ in modes:
-            _pop_mode()
+            internals.pop_mode()
         for mode in modes:
             if mode is not self:
-                _push_mode(mode)
+                internals.push_mode(mode)
 
     def _hook(self, layers: Any) -> None:
         def enter(*args: Any) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 from typing import Any, ClassVar
@@ -12,22 +12,46 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_nnlab._lightning import loop, ranks
-from lightning_nnlab._lightning.monitor import SampledMonitor
+from lightning_nnlab._lightning.sampled_monitor import SampledMonitor, SampledRun, SampledState
 from lightning_nnlab._methods.signal import findings as diagnose
 from lightning_nnlab._methods.signal.gradients import norms_by_layer
 from lightning_nnlab._methods.signal.profile import SignalPoint, signal_points
-from lightning_nnlab._methods.signal.step import AroundTrainingStep, StepGradient
+from lightning_nnlab._methods.signal.step_gradient import StepGradient
 from lightning_nnlab._methods.signal.trace import SignalTrace
 from lightning_nnlab._report.charts import Panel
 from lightning_nnlab._report.findings import Finding
 from lightning_nnlab._torch.capture import Capture
 from lightning_nnlab._torch.checks import check_int, check_number
 from lightning_nnlab._torch.modules import Selector, network_layers
+from lightning_nnlab._torch.patching import patched
 
 _UNIT_STATES = ("dead", "silent", "dormant", "saturated")
 _KINDS = {"layer": "weight layer", "activation": "activation", "residual": "residual sum"}
 _DETAILED_POINTS = 4
 _FOLLOW_UP_STEPS = 64
+
+
+@dataclass
+class SignalState(SampledState):
+    points: list[tuple[Any, ...]] = field(default_factory=list)
+    history: dict[str, Any] = field(default_factory=dict)
+    gradients: dict[str, float] = field(default_factory=dict)
+    wants_gradient: bool = False
+    follow_ups: dict[str, int] = field(default_factory=dict)
+    """For each layer that has looked dead, on how many more steps to measure."""
+    had_gradient: list[str] = field(default_factory=list)
+
+
+@dataclass
+class SignalRun(SampledRun):
+    all: dict[str, nn.Module] = field(default_factory=dict)
+    cut_off: list[str] = field(default_factory=list)
+    gradient: StepGradient | None = None
+
+    def drop_gradient(self) -> None:
+        if self.gradient is not None:
+            self.gradient.close()
+        self.gradient = None
 
 
 class SignalMonitor(SampledMonitor):
@@ -46,6 +70,8 @@ class SignalMonitor(SampledMonitor):
         threshold: The share of dead, or of saturated, units from which a layer is named.
     """
 
+    state: SignalState
+    run: SignalRun
     tag = "signal"
     wanted = "layer"
     dashboard: ClassVar = {
@@ -69,19 +95,9 @@ class SignalMonitor(SampledMonitor):
         self.dormant_below = check_number("dormant_below", dormant_below, 0, 1)
         self.threshold = check_number("threshold", threshold, 0, 1)
 
-    def initial_state(self) -> dict[str, Any]:
-        return super().initial_state() | {
-            "points": [],
-            "history": {},
-            "gradients": {},
-            "wants_gradient": False,
-            "follow_ups": {},
-            "had_gradient": [],
-        }
-
     def profile(self) -> dict[str, SignalPoint]:
         """The latest measurement of each weight layer, activation and residual sum, in forward order."""
-        return {fields[0]: SignalPoint(*fields) for fields in self.results()["points"]}
+        return {fields[0]: SignalPoint(*fields) for fields in self.results().points}
 
     def dead_units(self) -> dict[str, list[int]]:
         """The indices of the dead units, for each activation that has any."""
@@ -89,102 +105,81 @@ class SignalMonitor(SampledMonitor):
 
     def gradient_norms(self) -> dict[str, float]:
         """The latest gradient norm of each layer's own parameters, before any clipping."""
-        return dict(self.results()["gradients"])
+        return dict(self.results().gradients)
 
-    def wants(self, layer: nn.Module) -> bool:
-        return True
+    def ready(self, trainer: Trainer) -> None:
+        self.run.all = network_layers(trainer.lightning_module)
+        self.cleanup.callback(self.run.drop_gradient)
+        self._await_gradient(trainer)
 
-    def watch(self, trainer: Trainer, capture: Capture, seen: dict[Any, Any]) -> None:
-        selected = self.layers(trainer.lightning_module)
-        seen["trace"] = trace = SignalTrace(self.run["all"], selected, self.guard, keep_fused=True)
-        capture.enter_context(closing(AroundTrainingStep(trainer, trace.running, self.guard)))
+    def watch(self, trainer: Trainer, capture: Capture) -> SignalTrace:
+        trace = SignalTrace(self.run.all, self.layers(trainer), self.guard, keep_fused=True)
+        capture.enter_context(patched(trainer.strategy, "training_step", trace.around))
+        self.state.wants_gradient = True
+        self._await_gradient(trainer)
+        return trace
 
-    def collect(self, seen: dict[Any, Any]) -> Any:
-        return seen["trace"].readings(), seen["trace"].unseen(), seen["trace"].cut_off()
+    def collect(self, seen: SignalTrace) -> Any:
+        return seen.readings(), seen.unseen(), seen.cut_off()
 
     def measure(self, trainer: Trainer, parts: list[Any]) -> None:
         readings = [reading for own, _, _ in parts for reading in own]
         unseen = list(dict.fromkeys(name for _, names, _ in parts for name in names))
         reason = "ran as one fused inference kernel, or has no known axis of units"
         self.left_out("not_measured", unseen, reason, "leave it out with modules=")
-        self.run["cut_off"] = list(dict.fromkeys(name for _, _, names in parts for name in names))
+        self.run.cut_off = list(dict.fromkeys(name for _, _, names in parts for name in names))
         if not readings:  # the module may have skipped this batch
             return
-        layers = self.run["all"]
-        points = signal_points(readings, layers, self.state["history"], self.min_samples, self.dormant_below)
-        self.state["points"] = [tuple(point) for point in points]
+        layers = self.run.all
+        points = signal_points(readings, layers, self.state.history, self.min_samples, self.dormant_below)
+        self.state.points = [tuple(point) for point in points]
         self._log_signal(trainer, points)
         self._report(diagnose.of_signal(points) | diagnose.of_units(points, self.threshold, self.min_samples))
         # A layer that looks dead is measured on the next steps too, until that is settled, and only once.
-        counts, doubtful = (
-            self.state["follow_ups"],
-            {x.name for x in diagnose.undecided(points, self.threshold)},
-        )
+        counts = self.state.follow_ups
+        doubtful = {x.name for x in diagnose.undecided(points, self.threshold)}
         for name in dict.fromkeys([*counts, *sorted(doubtful)]):
             counts[name] = max(0, counts.get(name, _FOLLOW_UP_STEPS + 1) - 1) if name in doubtful else 0
 
-    def due(self, trainer: Trainer) -> bool:
-        return super().due(trainer) or any(self.state["follow_ups"].values())
+    def wants_extra_step(self) -> bool:
+        return any(self.state.follow_ups.values())
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
-        self.state["wants_gradient"] |= "seen" in self.run
-        if self.state["wants_gradient"] and "gradient" not in self.run:
-            self.run["gradient"] = StepGradient(trainer, self.run["all"], self.layers(pl_module), self.guard)
+    def _await_gradient(self, trainer: Trainer) -> None:
+        if self.state.wants_gradient and self.run.gradient is None:
+            self.run.gradient = StepGradient(trainer, self.run.all, self.layers(trainer), self.guard)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if "gradient" in self.run and (not pl_module.automatic_optimization or loop.closes_step(trainer)):
-            self.run["gradient"].read()
+        if self.run.gradient and (not pl_module.automatic_optimization or loop.closes_step(trainer)):
+            self.run.gradient.read()
 
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
-        if "gradient" in self.run:
-            self.run["gradient"].keep(optimizer)
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Optimizer) -> None:
+        if self.run.gradient:
+            self.run.gradient.keep(optimizer)
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-        if "gradient" not in self.run or not ranks.any_rank(trainer, self.run["gradient"].stepped):
+    def follow_up(self, trainer: Trainer) -> None:
+        if (gradient := self.run.gradient) is None or not ranks.any_rank(trainer, gradient.stepped):
             return
-        gradient = self.run["gradient"]
-        self._drop_gradient()
-        squares, trained = zip(
-            *ranks.gather(trainer, (gradient.squares(), gradient.trained_layers())), strict=True
-        )
-        norms = norms_by_layer(squares)
-        self._report_missing_gradients(norms, {name for names in trained for name in names})
+        self.run.drop_gradient()
+        parts = ranks.gather(trainer, (gradient.squares(), gradient.trained_layers()))
+        norms = norms_by_layer([squares for squares, _ in parts])
+        trained = {name for _, names in parts for name in names}.intersection(self.layers(trainer))
+        self._report_missing_gradients(norms, trained)
         self._measure_gradient(trainer, norms, gradient.is_scaled)
+        self._await_gradient(trainer)
 
-    def start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().start(trainer, pl_module)
-        self.run["all"] = network_layers(pl_module)
-        self.cleanup.callback(self._drop_gradient, self.run)
-
-    def finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.state["measurements"] and not self.state["points"]:
+    def conclude(self) -> None:
+        if not self.state.points:
             self.nothing_to_measure("no weight layer or activation that ran")
-        missed = self.active and self.state["wants_gradient"] and not self.state["gradients"]
-        finding = Finding(
-            "not_measured", "gradients", "no optimiser step had a finite one", "train for more steps"
-        )
-        self.report("gradients", finding if missed else None)
-        super().finish(trainer, pl_module)
-
-    def _drop_gradient(self, run: dict[str, Any] | None = None) -> None:
-        if gradient := (self.run if run is None else run).pop("gradient", None):
-            gradient.close()
+        missed = ["gradients"] * (self.active and self.state.wants_gradient and not self.state.gradients)
+        evidence = "no optimiser step had a finite one"
+        self.report_layers("not_measured", missed, evidence, "train for more steps", "gradients")
 
     def _report_missing_gradients(self, norms: dict[str, float], trained: set[str]) -> None:
         """A layer that had a gradient on any measured step is only skipped now and then, or takes turns."""
-        had = self.state["had_gradient"] = sorted({*self.state["had_gradient"], *norms})
-        candidates = trained.intersection(self.run["layers"]).difference(had)
+        had = self.state.had_gradient = sorted({*self.state.had_gradient, *norms})
         self.report_layers(
             "no_gradient",
-            [name for name in self.run.get("cut_off", ()) if name in candidates],
+            [name for name in self.run.cut_off if name in trained and name not in had],
             "trainable and in the optimiser, but got no gradient, so it does not learn",
             "remove the detach(), .data, .item() or .numpy() between it and the loss, or freeze it if that is meant",
         )
@@ -193,10 +188,10 @@ class SignalMonitor(SampledMonitor):
         total = math.hypot(*norms.values())
         if is_scaled and not math.isfinite(total):
             return  # the scaler skips this step and lowers its scale, so look at the next
-        self.state["wants_gradient"] = False
+        self.state.wants_gradient = False
         if not norms:
             return
-        self.state["gradients"], self.run["undrawn"] = norms, True
+        self.state.gradients, self.run.has_news = norms, True
         by_depth = {point.module: norm for point, norm in self._gradient_by_depth()}
         summary = {"gradient_norm": total}
         if (ratio := diagnose.gradient_ratio(by_depth)) is not None:
@@ -207,12 +202,12 @@ class SignalMonitor(SampledMonitor):
         # A lookup table is one input among others, and its gradient says nothing of the depth below it.
         tables = nn.Embedding, nn.EmbeddingBag
         trunk = {
-            name: norm for name, norm in by_depth.items() if not isinstance(self.run["all"].get(name), tables)
+            name: norm for name, norm in by_depth.items() if not isinstance(self.run.all.get(name), tables)
         }
         self._report(diagnose.of_gradient(norms, trunk))
 
     def _gradient_by_depth(self) -> list[tuple[SignalPoint, float]]:
-        norms = self.state["gradients"]
+        norms = self.state.gradients
         layers = [point for point in self.profile().values() if point.kind == "layer"]
         squares = {point.module: 0.0 for point in layers}
         found = set()
@@ -227,7 +222,7 @@ class SignalMonitor(SampledMonitor):
     def _report(self, findings: Mapping[str, Finding | None]) -> None:
         """Only non-finite values warn at once: training often grows out of the rest."""
         for topic, finding in findings.items():
-            follows = topic == "non_finite_gradient" and "non_finite" in self.state["findings"]
+            follows = topic == "non_finite_gradient" and "non_finite" in self.state.findings
             self.report(topic, None if follows else finding, warn=topic.startswith("non_finite"))
 
     def _log_signal(self, trainer: Trainer, points: list[SignalPoint]) -> None:
@@ -249,7 +244,7 @@ class SignalMonitor(SampledMonitor):
         detail |= {f"dead/{point.name}": _share(point, "dead") for point in _spread(activations)}
         self.log_scalars(trainer, summary, detail)
 
-    def draw(self, trainer: Trainer) -> None:
+    def publish(self, trainer: Trainer) -> None:
         self.log_chart(trainer, "depth", self._panels)
 
     def _panels(self) -> list[Panel]:

@@ -133,7 +133,8 @@ def signal_points(
 def _name(reading: Reading, layers: Mapping[str, nn.Module]) -> str:
     layer = layers.get(reading.module)
     is_whole = layer is not None and (
-        set(layer._modules) <= {"parametrizations"} or isinstance(layer, nn.MultiheadAttention)
+        {name for name, _ in layer.named_children()} <= {"parametrizations"}
+        or isinstance(layer, nn.MultiheadAttention)
     )
     if is_whole and reading.module and reading.kind != "residual":
         return reading.module

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from lightning_nnlab._torch import internals
+
 _LONGEST_SKIP = 12  # operations between the fork and the sum, such as pool, convolve, normalise, cast, scale
 _RESHAPES = frozenset({"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"})
 _POINTWISE = frozenset({"mul", "add", "div", "pow", "square", "neg", "to", "float", "type_as", "contiguous"})
@@ -71,7 +73,10 @@ class TensorGraph:
 
     def of(self, tensor: Tensor) -> Node:
         """The tensor's node. One not seen before is an input."""
-        for candidate in (tensor, tensor._base):  # an autograd.Function hands its inputs on as views
+        for candidate in (
+            tensor,
+            internals.view_base(tensor),
+        ):  # an autograd.Function hands its inputs on as views
             entry = self._nodes.get(id(candidate))
             if entry and candidate is not None and entry[0]() is candidate and entry[1].shape == tensor.shape:
                 return entry[1]
@@ -174,7 +179,9 @@ def _moved_axis(op: str, parent: Node, tensor: Tensor) -> int | None:
     if op in _RESHAPES:
         inner = math.prod(parent.shape[axis + 1 :])
         return next((dim for dim in alike if math.prod(shape[dim + 1 :]) == inner), None)
-    if tensor._is_view():  # transposed, sliced or chunked: the units keep their distance in memory
+    if (
+        internals.view_base(tensor) is not None
+    ):  # transposed, sliced or chunked: the units keep their distance in memory
         found = [dim for dim, stride in enumerate(tensor.stride()) if stride == parent.stride]
         if found := [dim for dim in found if shape[dim] > 1] or [dim for dim in found if dim in alike]:
             return found[0]

@@ -1,12 +1,11 @@
 """Following a forward pass function by function: module hooks miss functional activations and every sum."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from lightning_nnlab._methods.signal import ops
@@ -21,7 +20,9 @@ from lightning_nnlab._methods.signal.readings import (
     reduce,
 )
 from lightning_nnlab._methods.signal.tensor_graph import Node, TensorGraph, UnitSource, carriers
-from lightning_nnlab._torch.capture import Guard, in_backward, in_transform, unguarded, unobserved
+from lightning_nnlab._torch import internals
+from lightning_nnlab._torch.capture import Guard, unguarded, unobserved
+from lightning_nnlab._torch.internals import in_backward, in_transform
 from lightning_nnlab._torch.modules import full_tensor
 
 _MOST_HELD = 1 << 22  # values in subsamples that wait to be reduced
@@ -35,8 +36,12 @@ def _op(name: str) -> str:
     return name[1:] if name in ("iadd", "radd", "imul", "rmul", "rmatmul") else name
 
 
+def _raise(error: Exception) -> None:
+    raise error
+
+
 def _untraced(work: Callable[..., Any], *args: Any) -> Any:
-    with torch._C.DisableTorchFunction():  # or a second trace would follow this one's arithmetic
+    with internals.without_function_modes():  # or a second trace would follow this one's arithmetic
         return work(*args)
 
 
@@ -59,8 +64,8 @@ class SignalTrace(LayerFollower):
         keep_fused: bool = False,
     ) -> None:
         super().__init__(layers, selected, guard, keep_fused)
-        self._graph = TensorGraph(x for layer in layers.values() for x in layer._buffers.values())
-        self._depth = 0
+        self._graph = TensorGraph(x for layer in layers.values() for x in layer.buffers(recurse=False))
+        self._depth, self._has_run = 0, False
         self._feeding = 0  # the nodes, as bits, that some weight layer's input descends from
         self._cut = 0  # those that some value without a gradient was computed from
         self._trainable: list[tuple[str, int]] = []
@@ -68,6 +73,19 @@ class SignalTrace(LayerFollower):
         self._without_units: list[tuple[str, int]] = []
         self._waiting: list[Reading] = []
         self._held = 0
+
+    def around(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Follow the first call of `step`. An optimiser that evaluates its closure again is at other weights."""
+        stack, is_first, self._has_run = ExitStack(), not self._has_run, True
+        if is_first:
+            self._guard(stack.enter_context, self.running())
+        try:
+            return step(*args, **kwargs)
+        finally:
+            try:  # whether or not the monitor is still on
+                stack.close()
+            except Exception as error:
+                self._guard(_raise, error)
 
     def readings(self) -> list[Reading]:
         """One for each point, in the order of the forward pass."""
@@ -241,7 +259,7 @@ class SignalTrace(LayerFollower):
 
     def _read(self, reader: Any, reading: Reading, *args: Any, tensor: Tensor, axis: int | None) -> None:
         # Autocast and autograd do no harm to a copy of a detached tensor, and hiding from them takes time.
-        with unobserved() if torch._C._len_torch_dispatch_stack() else nullcontext():
+        with unobserved() if internals.count_dispatch_modes() else nullcontext():
             reader(reading, *args, full_tensor(tensor), axis)
         if reader is read_output:
             self._waiting.append(reading)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_nnlab._lightning.optimizers import set_option
+from lightning_nnlab._torch import internals
 
 
 class ScaledRates:
@@ -88,8 +89,8 @@ class ScaledRates:
         if not isinstance(rate, Tensor):
             return float(rate)
         last, version = self._versions.get(index, (None, -1))
-        self._versions[index] = rate, rate._version
-        if last is rate and version == rate._version:
+        self._versions[index] = rate, internals.version_of(rate)
+        if last is rate and version == internals.version_of(rate):
             return self._pairs[index][1]
         found = float(rate)
         ours = self._pairs[index][1] if index < len(self._pairs) else found

@@ -286,7 +286,7 @@ def test_a_failed_write_leaves_the_old_table_and_the_run(monkeypatch):
         raise OSError("No space left on device")
 
     Path("label_issues.csv").write_text("old")
-    monkeypatch.setattr("lightning_nnlab._methods.labels.issue_table._lines", full_disk)
+    monkeypatch.setattr("lightning_nnlab._methods.labels.issue_table._cells", full_disk)
     with kit.our_warnings() as said:
         on_blobs(monitor := MemorizationMonitor(), logger=False)
     assert len(said) == 1 and "No space left" in said[0] and len(monitor.label_issues().index) == 96
@@ -354,5 +354,5 @@ def test_two_ranks(tmp_path):
     monitor.load_state_dict(
         torch.load("saved/step=8.ckpt", weights_only=True)["callbacks"]["MemorizationMonitor"]
     )
-    monitor.state["tracker"].end_epoch()
+    monitor.state.tracker.end_epoch()
     assert monitor.dynamics().visits.bincount().tolist() == [0, 95 - 32, 32]

@@ -242,7 +242,7 @@ def test_a_healthy_network_has_no_finding_at_any_step(name, seed):
     kit.fit(
         monitor, note, model=module, data=DataLoader(kit.digits()[0], 64, True), max_epochs=1, logger=False
     )
-    assert not found and not monitor.findings and monitor.state["measurements"] == 6
+    assert not found and not monitor.findings and monitor.state.measurements == 6
 
 
 def test_a_layer_that_looks_dead_is_followed_until_that_is_settled():

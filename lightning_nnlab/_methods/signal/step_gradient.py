@@ -1,9 +1,8 @@
-"""The two moments of a step that no single callback hook gives: its forward pass, and its final gradient."""
+"""The final gradient of a step, which no single callback hook gives."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, ExitStack
-from typing import Any, cast
+from collections.abc import Collection, Mapping
+from typing import cast
 
 from pytorch_lightning import Trainer
 from torch import nn
@@ -11,49 +10,8 @@ from torch.optim import Optimizer
 
 from lightning_nnlab._lightning import optimizers
 from lightning_nnlab._methods.signal.gradients import Share, gradient_shares, squares_by_layer
+from lightning_nnlab._torch import internals
 from lightning_nnlab._torch.capture import Guard
-
-
-def _raise(error: Exception) -> None:
-    raise error
-
-
-class AroundTrainingStep:
-    """Runs `training_step` inside a context until closed, and so leaves out other callbacks' forward passes."""
-
-    def __init__(
-        self, trainer: Trainer, context: Callable[[], AbstractContextManager[Any]], guard: Guard
-    ) -> None:
-        self._guard = guard
-        self._strategy: Any = trainer.strategy
-        self._context: Callable[[], AbstractContextManager[Any]] | None = context
-        self._patch, self._step = vars(self._strategy).get("training_step"), self._strategy.training_step
-        vars(self._strategy)["training_step"] = self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._guard(self._enter, stack := ExitStack())
-        try:
-            return self._step(*args, **kwargs)
-        finally:
-            try:  # whether or not the monitor is still on
-                stack.close()
-            except Exception as error:
-                self._guard(_raise, error)
-
-    def _enter(self, stack: ExitStack) -> None:
-        context = self._context
-        self.close()  # an optimiser that evaluates its closure again is at other weights
-        if context is not None:
-            stack.enter_context(context())
-
-    def close(self) -> None:
-        """Several of these may be stacked, and close in any order."""
-        self._context = None
-        attributes = vars(self._strategy)
-        while isinstance(top := attributes.get("training_step"), AroundTrainingStep) and not top._context:
-            del attributes["training_step"]
-            if top._patch is not None:
-                attributes["training_step"] = top._patch
 
 
 class StepGradient:
@@ -76,7 +34,7 @@ class StepGradient:
             # A module that steps the bare optimiser bypasses Lightning's hook.
             optimizer.register_step_post_hook(lambda stepped, *_: guard(self.keep, stepped))
             for optimizer in trainer.optimizers
-            if hasattr(optimizer, "_optimizer_step_post_hooks")
+            if internals.takes_step_hooks(optimizer)
         ]
 
     @property
