@@ -73,13 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             import_module(f"lightning_nnlab.experiments.{command}").main(options)
         else:
             import_module("lightning_nnlab.experiments.runner").build_cli([command, *options], run=True)
-    except (
-        ArgumentError,
-        MisconfigurationException,
-        OSError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except (ArgumentError, MisconfigurationException, OSError, TypeError, ValueError) as error:
         if os.environ.get("NNLAB_TRACEBACK"):
             raise
         sys.exit(f"nnlab {command}: {_brief(error)}")

@@ -10,14 +10,13 @@ from torch.nn import functional as F
 
 from lightning_nnlab._lightning.namespaces import LightningModule
 from lightning_nnlab._torch.checks import check_choice, check_int, check_number
+from lightning_nnlab._torch.internals import initialiser
 from lightning_nnlab._torch.random_state import borrowed_rng
 from lightning_nnlab.nn import MLP
 from lightning_nnlab.optim import CoordinateLSTM, LearnedOptimizer
 from lightning_nnlab.optim.learned import CHECKPOINT_KEY
 
 _LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"cross_entropy": F.cross_entropy, "mse": F.mse_loss}
-
-from lightning_nnlab._torch.internals import initialiser
 
 
 class MetaLearner(LightningModule):

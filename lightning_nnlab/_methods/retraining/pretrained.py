@@ -6,14 +6,7 @@ what it built, so pretrained layers are kept. A mistake in that direction costs 
 
 from torch import nn
 
-from lightning_nnlab._torch.modules import (
-    Layers,
-    Visit,
-    full_tensor,
-    has_values,
-    is_installed,
-    named_layers,
-)
+from lightning_nnlab._torch.modules import Layers, Visit, full_tensor, has_values, is_installed, named_layers
 from lightning_nnlab._torch.trained import looks_trained
 
 _FRAMEWORKS = {

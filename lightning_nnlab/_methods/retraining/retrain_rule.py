@@ -11,13 +11,7 @@ from torch import Tensor, nn
 from lightning_nnlab._methods.retraining.shrink import SHRINK, interrupt_deferred, scale_and_add_
 from lightning_nnlab._torch.batches import Integers
 from lightning_nnlab._torch.internals import BatchNorm
-from lightning_nnlab._torch.modules import (
-    Layers,
-    Visit,
-    each_parameter,
-    full_tensor,
-    leaf_layers,
-)
+from lightning_nnlab._torch.modules import Layers, Visit, each_parameter, full_tensor, leaf_layers
 from lightning_nnlab._torch.random_state import keyed_generator
 
 

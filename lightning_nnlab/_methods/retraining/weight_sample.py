@@ -7,12 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nnlab._torch.devices import values_at
-from lightning_nnlab._torch.modules import (
-    Visit,
-    each_parameter,
-    full_tensor,
-    named_layers,
-)
+from lightning_nnlab._torch.modules import Visit, each_parameter, full_tensor, named_layers
 from lightning_nnlab._torch.random_state import keyed_generator
 
 MAX_VALUES = 2**16
