@@ -23,10 +23,5 @@ def recommended_monitors(model: nn.Module | None = None) -> list[Any]:
     normalised = model is None or any(map(is_batch_norm, model.modules()))
     labels = MemorizationMonitor()
     labels.was_asked_for = False
-    return [
-        *([BatchNormMonitor()] if normalised else []),
-        SignalMonitor(),
-        AlignmentMonitor(),
-        labels,
-        WarmStartMonitor(),
-    ]
+    monitors = [BatchNormMonitor(), SignalMonitor(), AlignmentMonitor(), labels, WarmStartMonitor()]
+    return monitors if normalised else monitors[1:]

@@ -3,9 +3,12 @@
 import os
 import re
 import sys
+import sysconfig
+import traceback
 from argparse import ArgumentError
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 _EXPERIMENTS = ("demo", "compare", "search", "reproduce")
 _TRAINER_COMMANDS = ("fit", "validate", "test", "predict")
@@ -57,8 +60,15 @@ def _brief(error: Exception) -> str:
     return message.strip()
 
 
+def _is_in_users_code(error: Exception) -> bool:
+    """Whether it passed through a file that is not Python's, an installed package's or ours."""
+    ours = (sysconfig.get_path("stdlib"), str(Path(__file__).parent), "<")
+    files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+    return any(not (x.startswith(ours) or "site-packages" in x or "dist-packages" in x) for x in files)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    """Run a command. A fault in the input ends with its message; NNLAB_TRACEBACK=1 shows the traceback."""
+    """Run a command. A fault in the input ends with its message, and one in the user's code with its traceback."""
     command, *options = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
         print(_USAGE)
@@ -74,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             import_module("lightning_nnlab.experiments.runner").build_cli([command, *options], run=True)
     except (ArgumentError, MisconfigurationException, OSError, TypeError, ValueError) as error:
-        if os.environ.get("NNLAB_TRACEBACK"):
+        if os.environ.get("NNLAB_TRACEBACK") or _is_in_users_code(error):
             raise
         sys.exit(f"nnlab {command}: {_brief(error)}")
 

@@ -142,6 +142,16 @@ def test_the_traceback_can_be_asked_for(monkeypatch):
         main(["test", *write(DIGITS), "--ckpt_path=missing.ckpt"])
 
 
+class Faulty(Callback):
+    def on_train_batch_start(self, *_):
+        raise ValueError("my own mistake")
+
+
+def test_an_error_in_the_users_own_code_keeps_its_traceback():
+    with pytest.raises(ValueError, match="my own mistake"):
+        main(["fit", *write(DIGITS), *QUIET, f"--trainer.callbacks+={__name__}.Faulty"])
+
+
 def test_search_gets_its_own_arguments(monkeypatch):
     calls = []
     search = types.SimpleNamespace(main=calls.append)

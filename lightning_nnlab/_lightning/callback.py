@@ -188,9 +188,8 @@ class NNLabCallback(Callback):
             self._warned.clear()
         self._model = weakref.ref(pl_module)
         if culprit := unsupported(trainer):
-            self.cannot_work(
-                f"{culprit} is not supported. Use one device, DDP, FSDP or ModelParallelStrategy"
-            )
+            remedy = "Use one device, DDP, FSDP or ModelParallelStrategy"
+            self.cannot_work(f"{culprit} is not supported. {remedy}")
         else:
             self.prepare(trainer)
 

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 from lightning_nnlab._lightning import internals, loop, other_callbacks, ranks, sharding
 from lightning_nnlab._torch.batches import cloned
-from lightning_nnlab._torch.capture import eager, without_cudnn_dropout
-from lightning_nnlab._torch.devices import is_out_of_memory
+from lightning_nnlab._torch.capture import extra_pass
+from lightning_nnlab._torch.devices import is_out_of_memory, l2_norm
 from lightning_nnlab._torch.feeding import Forward
 from lightning_nnlab._torch.internals import own_parameters
-from lightning_nnlab._torch.modules import full_tensor
 from lightning_nnlab._torch.random_state import borrowed_rng
 from lightning_nnlab._torch.ranks import RanksApart, check_in
+from lightning_nnlab._torch.sharded import full_tensor
 from lightning_nnlab._torch.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -69,9 +69,7 @@ def _idle(lookup: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def obstacle(trainer: Trainer) -> str | None:
     """Why the module's step cannot be rehearsed, if it cannot."""
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
-        return (
-            "a training_step that takes dataloader_iter cannot be given other batches. Take a batch instead"
-        )
+        return "a training_step that takes dataloader_iter cannot be given other batches. Take a batch"
     return None
 
 
@@ -84,25 +82,10 @@ def muted(trainer: Trainer, edited: Iterable[Tensor] = ()) -> Iterator[ExitStack
     module = trainer.lightning_module
     sharding.reshard(trainer)
     others = [*trainer.callbacks, *other_callbacks.averaged_copies(trainer)]  # type: ignore[attr-defined]
-    others += [
-        *(x.param_groups for x in trainer.optimizers),
-        *(x.scheduler for x in trainer.lr_scheduler_configs),
-    ]
-    machinery = [
-        trainer,
-        trainer.strategy,
-        *trainer.loggers,
-        *trainer.optimizers,
-        loop.datamodule(trainer),
-        *edited,
-    ]
-    with (
-        torch.inference_mode(False),
-        eager(),
-        borrowed_rng(),
-        without_cudnn_dropout(module),
-        Snapshot(module, *others, skip=machinery) as stack,
-    ):
+    others += [x.param_groups for x in trainer.optimizers]
+    others += [x.scheduler for x in trainer.lr_scheduler_configs]
+    machinery = [trainer, trainer.strategy, *trainer.loggers, *trainer.optimizers, loop.datamodule(trainer)]
+    with extra_pass(module, *others, skip=[*machinery, *edited]) as stack:
         stack.callback(sharding.reshard, trainer)
         for name in ("loggers", "should_stop"):
             stack.callback(setattr, trainer, name, getattr(trainer, name))
@@ -138,16 +121,9 @@ def dry_running(trainer: Trainer, on_device: bool, edited: Iterable[Tensor] = ()
     with muted(trainer, edited) as stack:
         stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
         trainer.training = True
-        vars(module).update(
-            log=_nothing,
-            log_dict=_nothing,
-            zero_grad=_nothing,
-            manual_backward=_stop_at,
-            clip_gradients=_nothing,
-            optimizers=partial(_idle, module.optimizers),
-            lr_schedulers=partial(_idle, module.lr_schedulers),
-            _dry_run_step=step,
-        )
+        vars(module).update(dict.fromkeys(("log", "log_dict", "zero_grad", "clip_gradients"), _nothing))
+        vars(module).update({x: partial(_idle, getattr(module, x)) for x in ("optimizers", "lr_schedulers")})
+        vars(module).update(manual_backward=_stop_at, _dry_run_step=step)
         yield forward
 
 
@@ -218,12 +194,8 @@ def loss_and_gradient(
             norm = trainer.model.clip_grad_norm_(torch.inf)  # type: ignore[union-attr,operator]
         else:
             sharding.reshard(trainer)
-            gradients = [
-                p.grad.coalesce().values() if p.grad.is_sparse else p.grad
-                for p in parameters
-                if p.grad is not None
-            ]
-            norms = [full_tensor(x.to(torch.promote_types(x.dtype, torch.float32)).norm()) for x in gradients]
+            gradients = [p.grad for p in parameters if p.grad is not None]
+            norms = [full_tensor(l2_norm(x.coalesce().values() if x.is_sparse else x)) for x in gradients]
             norm = torch.stack([x.to(loss.device, torch.float32) for x in norms]).norm()
         return float(full_tensor(loss).float().mean()), float(norm) / scale
 
@@ -262,11 +234,8 @@ def validation_metrics(trainer: Trainer) -> dict[str, Tensor]:
 @contextmanager
 def averaged_weights(trainer: Trainer) -> Iterator[None]:
     """Hold the model that checkpoints save, which is the average where there is one. Its edits last."""
-    averagers = [
-        x
-        for x in other_callbacks.callbacks(trainer, "WeightAveraging")
-        if internals.average_of(x) is not None
-    ]
+    averagers = other_callbacks.callbacks(trainer, "WeightAveraging")
+    averagers = [x for x in averagers if internals.average_of(x) is not None]
     with ExitStack() as stack:
         for averager in averagers[-1:]:
             (swap := internals.swapper_of(averager))(trainer.lightning_module)

@@ -74,6 +74,11 @@ def spawns_workers(trainer: Trainer) -> bool:
     return type(trainer.strategy.launcher).__name__ == "_MultiProcessingLauncher"
 
 
+def parser_of(cli: Any) -> Any:
+    """The parser of a `LightningCLI`'s subcommand, or else its own."""
+    return cli._subcommand_parsers[cli.subcommand] if cli.subcommand else cli.parser
+
+
 def saves_between_validations(checkpointer: Any) -> bool:
     return bool(checkpointer._every_n_train_steps or checkpointer._train_time_interval)
 

@@ -21,11 +21,13 @@ Charts = Mapping[str, list[str]]
 _FOLDERS: "WeakKeyDictionary[Trainer, str]" = WeakKeyDictionary()
 
 
+def as_metrics(values: Mapping[str, float]) -> dict[str, torch.Tensor]:
+    return {tag: torch.tensor(float(x), dtype=torch.float32) for tag, x in values.items()}
+
+
 def scalars(trainer: Trainer, summary: Mapping[str, float], detail: Mapping[str, float]) -> None:
     """Log both at Lightning's own step. `summary` can also be monitored by other callbacks."""
-    trainer.callback_metrics.update(
-        {tag: torch.tensor(float(x), dtype=torch.float32) for tag, x in summary.items()}
-    )
+    trainer.callback_metrics.update(as_metrics(summary))
     if trainer.is_global_zero and (summary or detail):
         for logger in trainer.loggers:
             loggers.adapter(logger).scalars({**summary, **detail}, _step(trainer))
@@ -62,9 +64,8 @@ def folder(trainer: Trainer) -> str:
     if trainer not in _FOLDERS:
         adapters = [loggers.adapter(logger) for logger in trainer.loggers]
         own = next(filter(None, (x.folder() for x in adapters)), None)
-        _FOLDERS[trainer] = own or _new_folder(
-            trainer, next(filter(None, (x.run_id() for x in adapters)), None)
-        )
+        run_id = None if own else next(filter(None, (x.run_id() for x in adapters)), None)
+        _FOLDERS[trainer] = own or _new_folder(trainer, run_id)
     return _FOLDERS[trainer]
 
 

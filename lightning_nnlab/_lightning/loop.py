@@ -38,10 +38,8 @@ def closes_step(trainer: Trainer) -> bool:
 
 def last_step_of_epoch(trainer: Trainer) -> bool:
     """Whether the window that this batch opens ends the epoch. Never true of a stream."""
-    return (
-        trainer.fit_loop.epoch_loop.batch_idx + trainer.accumulate_grad_batches
-        >= trainer.num_training_batches
-    )
+    end = trainer.fit_loop.epoch_loop.batch_idx + trainer.accumulate_grad_batches
+    return end >= trainer.num_training_batches
 
 
 def last_step_of_fit(trainer: Trainer) -> bool:

@@ -19,9 +19,7 @@ def parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 def untrained(trainer: Trainer) -> list[Tensor]:
     """Parameters that no optimiser holds, such as a teacher's. Training would never repair a change to them."""
     held = {id(parameter) for optimizer in trainer.optimizers for parameter in parameters(optimizer)}
-    return [
-        parameter for parameter in trainer.lightning_module.parameters() if held and id(parameter) not in held
-    ]
+    return [x for x in trainer.lightning_module.parameters() if held and id(x) not in held]
 
 
 def untouched(model: nn.Module, changed: Collection[str]) -> set[int]:
@@ -39,9 +37,7 @@ def untouched(model: nn.Module, changed: Collection[str]) -> set[int]:
 
 
 def rates(trainer: Trainer) -> list[float]:
-    return [
-        float(group.get("lr") or 0) for optimizer in trainer.optimizers for group in optimizer.param_groups
-    ]
+    return [float(group.get("lr") or 0) for x in trainer.optimizers for group in x.param_groups]
 
 
 def set_option(group: dict[str, Any], key: str, value: Any) -> None:

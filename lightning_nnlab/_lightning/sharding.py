@@ -7,31 +7,19 @@ from typing import Any, cast
 from pytorch_lightning import Trainer
 from torch import nn
 
-from lightning_nnlab._torch import modules
+from lightning_nnlab._torch import sharded
 from lightning_nnlab._torch.ranks import check_in
 
 
-def _fsdp1_units(trainer: Trainer) -> list[Any]:
-    return modules.fsdp1_units(cast(nn.Module, trainer.model))
-
-
-def _fsdp2_units(trainer: Trainer) -> list[nn.Module]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return (
-        []
-        if fsdp is None
-        else [x for x in trainer.lightning_module.modules() if isinstance(x, fsdp.FSDPModule)]
-    )
-
-
 def is_sharded(trainer: Trainer) -> bool:
-    return modules.is_sharded(cast(nn.Module, trainer.model))
+    return sharded.is_sharded(cast(nn.Module, trainer.model))
 
 
 def reshard(trainer: Trainer) -> None:
     """After validation FSDP2 leaves gathered copies in place of some parameters, and edits to those are lost."""
-    for unit in _fsdp2_units(trainer):
-        unit.reshard()  # type: ignore[operator]
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for unit in [x for x in trainer.lightning_module.modules() if isinstance(x, fsdp.FSDPModule)]:
+            unit.reshard()
 
 
 def editable(trainer: Trainer, layers: dict[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:
@@ -40,10 +28,11 @@ def editable(trainer: Trainer, layers: dict[str, nn.Module]) -> Iterator[tuple[s
     Under FSDP2 they are DTensors. FSDP1 gathers one unit at a time, so all ranks must iterate together.
     """
     reshard(trainer)
-    for outermost in _fsdp1_units(trainer)[:1]:
+    units = sharded.fsdp1_units(cast(nn.Module, trainer.model))
+    for outermost in units[:1]:
         check_in()
         outermost.check_is_root()  # before any forward pass, FSDP1 takes the first unit used for the root
-    owners = {id(x): unit for unit in _fsdp1_units(trainer) for x in unit.modules()}  # the innermost wins
+    owners = {id(x): unit for unit in units for x in unit.modules()}  # the innermost wins
     groups: dict[Any, list[tuple[str, nn.Module]]] = {}
     for name, layer in layers.items():
         groups.setdefault(owners.get(id(layer)), []).append((name, layer))

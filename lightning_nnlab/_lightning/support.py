@@ -19,8 +19,7 @@ def unsupported(trainer: Trainer) -> str | None:
 def tensor_parallel(trainer: Trainer) -> bool:
     """Whether some weight is split by tensor parallelism, which only shows once the model is configured."""
     for parameter in trainer.lightning_module.parameters():
-        if hasattr(parameter, "device_mesh") and "tensor_parallel" in (
-            parameter.device_mesh.mesh_dim_names or ()
-        ):
-            return bool(parameter.device_mesh["tensor_parallel"].size() > 1)
+        mesh = getattr(parameter, "device_mesh", None)
+        if mesh is not None and "tensor_parallel" in (mesh.mesh_dim_names or ()):
+            return bool(mesh["tensor_parallel"].size() > 1)
     return False

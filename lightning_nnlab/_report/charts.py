@@ -35,9 +35,8 @@ def draw(panels: Sequence[Panel]) -> Picture:
         for colour, (name, ys) in zip(_COLOURS, panel.lines.items(), strict=False):
             pairs = zip(panel.x, ys, strict=True)
             if points := [(x, y) for x, y in pairs if _fits(x, panel.log_x) and _fits(y, panel.log_y)]:
-                axes.plot(
-                    *zip(*points, strict=True), ".-" if len(points) <= 40 else "-", color=colour, label=name
-                )
+                style = ".-" if len(points) <= 40 else "-"
+                axes.plot(*zip(*points, strict=True), style, color=colour, label=name)
         if not panel.log_y:
             axes.axhline(0, color="0.6", linewidth=0.6)
         for axis, is_log in ((axes.xaxis, panel.log_x), (axes.yaxis, panel.log_y)):

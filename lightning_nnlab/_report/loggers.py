@@ -52,12 +52,8 @@ class _TensorBoard(_CSV):
         self.logger.experiment.add_text(tag, markdown, step)
 
     def dashboard(self, sections: Mapping[str, Mapping[str, list[str]]]) -> None:
-        self.logger.experiment.add_custom_scalars(
-            {
-                name: {title: ["Multiline", tags] for title, tags in charts.items()}
-                for name, charts in sections.items()
-            }
-        )
+        layout = {name: {title: ["Multiline", x[title]] for title in x} for name, x in sections.items()}
+        self.logger.experiment.add_custom_scalars(layout)
 
 
 class _Wandb(Adapter):
@@ -67,9 +63,7 @@ class _Wandb(Adapter):
         self.logger.log_image(tag, [picture], step=step)
 
     def text(self, tag: str, plain: str, markdown: str, step: int) -> None:
-        self.logger.log_text(
-            tag, columns=["summary"], data=[[line] for line in plain.splitlines()], step=step
-        )
+        self.logger.log_text(tag, columns=["summary"], data=[[x] for x in plain.splitlines()], step=step)
 
 
 class _MLflow(Adapter):
@@ -77,9 +71,8 @@ class _MLflow(Adapter):
 
     def scalars(self, values: Mapping[str, float], step: int) -> None:
         """Lightning warns of any other character, such as the colon in `block:relu`."""
-        super().scalars(
-            {re.sub(r"[^\w/. -]", "_", x, flags=re.A).rstrip("/"): values[x] for x in values}, step
-        )
+        renamed = {re.sub(r"[^\w/. -]", "_", x, flags=re.A).rstrip("/"): values[x] for x in values}
+        super().scalars(renamed, step)
 
     def image(self, tag: str, picture: Picture, step: int) -> None:
         client, run = self.logger.experiment, self.logger.run_id

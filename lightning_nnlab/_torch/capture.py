@@ -1,6 +1,6 @@
 """Watching forward passes without changing them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nnlab._torch import internals
+from lightning_nnlab._torch.random_state import borrowed_rng
+from lightning_nnlab._torch.snapshot import Snapshot
 
 Guard = Callable[..., Any]
 """`guard(work, *args)` calls `work(*args)`. A monitor's catches any error, and then returns `None`."""
@@ -54,17 +56,16 @@ def unobserved() -> Iterator[None]:
 
 
 @contextmanager
-def without_cudnn_dropout(model: nn.Module) -> Iterator[None]:
-    """cuDNN keeps the random state of an RNN's dropout to itself, so extra passes use torch's own kernels."""
-    enabled = torch.backends.cudnn.enabled
-    if not enabled or not any(isinstance(x, nn.RNNBase) and x.dropout for x in model.modules()):
-        yield
-        return
-    torch.backends.cudnn.enabled = False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = True
+def extra_pass(model: nn.Module, *others: Any, skip: Iterable[Any] = ()) -> Iterator[Snapshot]:
+    """Run uncompiled. Afterwards the model, the `others` and the random state are as they were, but for `skip`."""
+    with torch.inference_mode(False), eager(), borrowed_rng(), Snapshot(model, *others, skip=skip) as stack:
+        # cuDNN keeps the random state of an RNN's dropout to itself, so torch's own kernels are used.
+        if torch.backends.cudnn.enabled and any(
+            isinstance(x, nn.RNNBase) and x.dropout for x in model.modules()
+        ):
+            stack.callback(setattr, torch.backends.cudnn, "enabled", True)
+            torch.backends.cudnn.enabled = False
+        yield stack
 
 
 class Capture(ExitStack):

@@ -11,6 +11,15 @@ def in_float64(x: Tensor) -> Tensor:
     return x.cpu().double() if x.is_mps else x.double()
 
 
+def wide_dtype(x: Tensor) -> torch.dtype:
+    """The tensor's own type, but at least float32."""
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+def l2_norm(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dtype=wide_dtype(x))
+
+
 def upload(x: Tensor, device: torch.device) -> Tensor:
     """Copy without waiting where that is safe. MPS may read the source after it has been freed."""
     return x.to(device, non_blocking=torch.empty(0, device=device).is_cuda)

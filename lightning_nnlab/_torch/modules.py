@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_nnlab._torch.internals import FLAT_PARAMETER, WRAPPED, is_flattened
-from lightning_nnlab._torch.ranks import check_in
+from lightning_nnlab._torch.internals import FLAT_PARAMETER, WRAPPED
 
 Selector = str | type[nn.Module] | Sequence[str | type[nn.Module]] | None
 """Name patterns (`"encoder.*"`), module types, or type names (`"Conv2d"`). `None` is the whole model."""
@@ -33,9 +32,7 @@ def named_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def leaf_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    return [
-        (name, layer) for name, layer in named_layers(model).items() if next(layer.children(), None) is None
-    ]
+    return [(name, x) for name, x in named_layers(model).items() if next(x.children(), None) is None]
 
 
 def each_parameter(layers: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, nn.Module, Any]]:
@@ -59,9 +56,7 @@ def is_wrapper(module: nn.Module) -> bool:
 def network_layers(model: nn.Module) -> dict[str, nn.Module]:
     """`named_layers` without torchmetrics' modules and what they hold, which are no part of the network."""
     layers = named_layers(model)
-    metrics = [
-        x for x in layers.values() if any(k.__module__.startswith("torchmetrics.") for k in type(x).__mro__)
-    ]
+    metrics = [x for x in layers.values() if any("torchmetrics." in k.__module__ for k in type(x).__mro__)]
     inside = {id(part) for metric in metrics for part in metric.modules()}
     return {name: layer for name, layer in layers.items() if id(layer) not in inside}
 
@@ -70,21 +65,6 @@ def is_installed(code: Any) -> bool:
     """Whether this class or function comes from a package that was installed or downloaded."""
     file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
     return not _LIBRARY_FOLDERS.isdisjoint(PurePath(file).parts)
-
-
-def fsdp1_units(model: nn.Module) -> list[Any]:
-    """The model's `FullyShardedDataParallel` wrappers, outermost first. Without any, nothing is imported."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return [] if fsdp is None else fsdp.FullyShardedDataParallel.fsdp_modules(model)
-
-
-def is_sharded(model: nn.Module) -> bool:
-    """Whether a forward pass waits for other ranks, so that all must make the same ones, to the end."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    kinds = () if fsdp is None else (fsdp.FullyShardedDataParallel, fsdp.FSDPModule)
-    return any(isinstance(layer, kinds) for layer in model.modules()) or any(
-        hasattr(parameter, "device_mesh") or is_flattened(parameter) for parameter in model.parameters()
-    )
 
 
 def check_selector(modules: Selector) -> tuple[str | type[nn.Module], ...] | None:
@@ -132,32 +112,10 @@ def _matches(layers: dict[str, nn.Module], item: str | type[nn.Module]) -> list[
 
 def _type_names(layer: nn.Module) -> set[str]:
     """How a YAML file may spell the layer's type."""
-    return {
-        f"{prefix}{kind.__name__}"
-        for kind in type(layer).__mro__
-        for prefix in ("", "torch.nn.", f"{kind.__module__}.")
-    }
+    return {x + k.__name__ for k in type(layer).__mro__ for x in ("", "torch.nn.", f"{k.__module__}.")}
 
 
 def listing(names: Sequence[object], limit: int = 4) -> str:
     """`a, b and 3 more`, for messages."""
     shown = ", ".join(str(name) or "the model" for name in names[:limit])
     return f"{shown} and {len(names) - limit} more" if len(names) > limit else shown
-
-
-def full_tensor(tensor: Any) -> Tensor:
-    """The tensor, detached. A sharded one is gathered, which every rank must do together."""
-    tensor = tensor.detach()
-    if not hasattr(tensor, "full_tensor"):
-        return tensor
-    check_in()
-    return tensor.full_tensor()
-
-
-def laid_out_like(parameter: Any, value: Tensor) -> Tensor:
-    """The inverse of `whole`: this rank's part of a full `value` that every rank holds."""
-    if not hasattr(parameter, "device_mesh"):
-        return value
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_nnlab._torch.devices import in_float64
+from lightning_nnlab._torch.devices import in_float64, wide_dtype
 
 _CANCELLING = 30  # mean² ÷ variance, beyond which float32 sums lose digits that matter
 
@@ -25,7 +25,7 @@ class Moments(NamedTuple):
 def moments(x: Tensor) -> Moments:
     """Of `x` (samples, channels, ...), to the last digits of its type. The second sum corrects the first."""
     axes, count = (0, *range(2, x.ndim)), x.numel() // x.shape[1]
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    x = x.to(wide_dtype(x))
     rough = x.mean(axes, keepdim=True)
     x = x - rough
     rough, rest, power = in_float64(torch.stack([rough.flatten(), x.mean(axes), x.square_().mean(axes)]))
@@ -34,7 +34,7 @@ def moments(x: Tensor) -> Moments:
 
 def quick_moments(x: Tensor) -> Moments:
     """The same to about five digits, by the fastest kernel for the layout."""
-    count, wide = x.numel() // x.shape[1], torch.promote_types(x.dtype, torch.float32)
+    count, wide = x.numel() // x.shape[1], wide_dtype(x)
     if x.is_cpu and x.dtype == wide and x.ndim > 2 and x.is_contiguous():
         rows = x.flatten(2)  # torch's own kernel for this layout is not vectorised
         mean = rows.sum(2).mean(0) / rows.shape[2]

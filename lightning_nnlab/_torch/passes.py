@@ -19,10 +19,11 @@ from lightning_nnlab._torch.capture import eager, unobserved
 from lightning_nnlab._torch.devices import spare_memory, values_at
 from lightning_nnlab._torch.feeding import Forward, held
 from lightning_nnlab._torch.internals import in_backward
-from lightning_nnlab._torch.modules import is_sharded, named_layers
+from lightning_nnlab._torch.modules import named_layers
 from lightning_nnlab._torch.patching import patched
 from lightning_nnlab._torch.random_state import borrowed_rng
 from lightning_nnlab._torch.ranks import RankLeft, RanksApart, run_on_all_ranks, world_size
+from lightning_nnlab._torch.sharded import is_sharded
 from lightning_nnlab._torch.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -97,11 +98,8 @@ def pacing(
             forward(cloned(first[0]))
         return "layer" in events[events.index("collective") :]
 
-    return (
-        (forward, True)
-        if any(run_on_all_ranks(needs_the_rest))
-        else (partial(_until_collective, forward), False)
-    )
+    in_lockstep = any(run_on_all_ranks(needs_the_rest))
+    return forward if in_lockstep else partial(_until_collective, forward), in_lockstep
 
 
 @contextmanager
@@ -162,9 +160,8 @@ class Passes:
         self._padding = padding(batches, sync) if self._lockstep else 0
         device = next(chain(model.parameters(), model.buffers())).device
         # The least of any rank, since they must all take the same way through `solve`.
-        self._memory = (
-            0 if self._lockstep else min(run_on_all_ranks(partial(spare_memory, device, memory), sync))
-        )
+        spare = partial(spare_memory, device, memory)
+        self._memory = 0 if self._lockstep else min(run_on_all_ranks(spare, sync))
         self._probes: dict[int, Tensor] = {}
         self._latest: dict[tuple[int, int], tuple[int, int]] = {}
 

@@ -153,14 +153,13 @@ class Snapshot(ExitStack):
     def _tensor(self, tensor: Any) -> None:
         if (
             nn.parameter.is_lazy(tensor)
-            or (
-                tensor.requires_grad and internals.view_base(tensor) is not None
-            )  # FSDP leaves these in place of parameters
             or not tensor.is_leaf
             or tensor.layout != torch.strided
             or tensor.is_meta
         ):
             return
+        if tensor.requires_grad and internals.view_base(tensor) is not None:
+            return  # FSDP leaves these in place of parameters
         if tensor.is_inference() or (self._data and tensor.numel() * tensor.element_size() > _SMALL_BYTES):
             return
         self.callback(setattr, tensor, "requires_grad", tensor.requires_grad)
@@ -220,11 +219,8 @@ class _Withheld(Iterator[Any]):
 
 
 def _is_used_up_by_reading(x: Any) -> bool:
-    plain = type(x).__module__ in (
-        "builtins",
-        "itertools",
-        "torch.utils.data.dataloader",
-    )  # not a file or cursor
+    # Not a file or a cursor.
+    plain = type(x).__module__ in ("builtins", "itertools", "torch.utils.data.dataloader")
     return plain and hasattr(type(x), "__next__")
 
 

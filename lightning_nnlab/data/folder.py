@@ -114,12 +114,7 @@ class ImageFolderData(ImageData):
 
     def _find_splits(self) -> dict[str, Path]:
         present = {folder.name.lower(): folder for folder in subfolders(self.root)}
-        found = {
-            split: present[name]
-            for split, names in _SPLIT_FOLDERS.items()
-            for name in names
-            if name in present
-        }
+        found = {split: present[x] for split, names in _SPLIT_FOLDERS.items() for x in names if x in present}
         # "train" can also be a class, next to "bus" and "car". A split holds class folders, not images.
         if "train" in found and subfolders(found["train"]):
             beside = [folder for folder in present.values() if folder not in found.values()]

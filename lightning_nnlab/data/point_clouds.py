@@ -38,16 +38,14 @@ class PointCloudData(TensorData):
         generator = torch.Generator().manual_seed(check_int("seed", seed))
         points, noise = check_int("points", points, 8), check_number("noise", noise, 0)
         counts = {"val": 1000, "test": 1000, "train": check_int("samples", samples, 1)}
-        super().__init__(
-            {name: _pairs(n, points, noise, generator) for name, n in counts.items()}, batch_size
-        )
+        splits = {name: _pairs(n, points, noise, generator) for name, n in counts.items()}
+        super().__init__(splits, batch_size)
 
 
 def _pairs(count: int, points: int, noise: float, generator: torch.Generator) -> tuple[Tensor, ...]:
     struts = torch.tensor(_STRUTS)[torch.arange(points) % len(_STRUTS)]
-    along = (torch.arange(points)[:, None] // 4 + torch.rand(count, points, 1, generator=generator)) / (
-        points / 4
-    )
+    along = torch.arange(points)[:, None] // 4 + torch.rand(count, points, 1, generator=generator)
+    along /= points / 4
     proportions = 0.8 + 0.4 * torch.rand(count, 1, 3, generator=generator)
     clouds = torch.lerp(struts[:, 0], struts[:, 1], along) * proportions
     rotations = to_rotation(torch.randn(count, 4, generator=generator), "quaternion")

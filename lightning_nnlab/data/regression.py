@@ -28,9 +28,8 @@ class TensorData(LightningDataModule):
         self.batch_size = check_int("batch_size", batch_size, 1)
 
     def _loader(self, split: str) -> DataLoader:
-        return DataLoader(
-            _Rows(*self.splits[split]), self.batch_size, shuffle=split == "train", collate_fn=list
-        )
+        rows = _Rows(*self.splits[split])
+        return DataLoader(rows, self.batch_size, shuffle=split == "train", collate_fn=list)
 
     def train_dataloader(self) -> DataLoader:
         return self._loader("train")
@@ -96,11 +95,7 @@ class MaunaLoaData(TensorData):
     def __init__(
         self, start: int = 1986, val_start: int = 1996, test_start: int = 1999, batch_size: int = 1024
     ) -> None:
-        years = (
-            check_int("start", start),
-            check_int("val_start", val_start),
-            check_int("test_start", test_start),
-        )
+        years = tuple(map(check_int, ("start", "val_start", "test_start"), (start, val_start, test_start)))
         if not 1958 <= start < val_start < test_start <= 2001:
             raise ValueError(
                 f"the years must satisfy 1958 ≤ start < val_start < test_start ≤ 2001, got {years}"

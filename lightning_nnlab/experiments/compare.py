@@ -18,7 +18,7 @@ from lightning_nnlab._lightning.namespaces import Callback
 from lightning_nnlab._torch.checks import check_int
 from lightning_nnlab.data import ImageData
 from lightning_nnlab.experiments.report import Comparison, Run
-from lightning_nnlab.experiments.runner import NnlabCLI, only_warnings
+from lightning_nnlab.experiments.runner import NnlabCLI, on_one_device, only_warnings
 
 
 class _StartOver(Callback):
@@ -74,13 +74,7 @@ def compare(args: Sequence[str], name: str = "compare") -> Comparison:
     restart the schedule. Within a seed they share their initial weights and the order in which data arrives.
     """
     with only_warnings():
-        cli = _CompareCLI(
-            list(args),
-            run=False,
-            save_config_callback=None,
-            trainer_defaults={"devices": 1},
-            parser_kwargs={"prog": f"nnlab {name}"},
-        )
+        cli = _CompareCLI(list(args), run=False, save_config_callback=None, **on_one_device(name))
         data, epochs = _checked_rounds(cli)
         seeds = range(check_int("seeds", cli.config.seeds, 1))
         methods = ["scratch", "warm_start", "shrink_and_perturb"]
@@ -98,9 +92,8 @@ def compare(args: Sequence[str], name: str = "compare") -> Comparison:
         )
         folder.mkdir(parents=True)
         cli.parser.save(cli.config, folder / "config.yaml", multifile=False)
-        with tqdm(
-            total=len(seeds) * len(methods) * epochs, unit="epoch", leave=False, file=sys.stderr
-        ) as bar:
+        total = len(seeds) * len(methods) * epochs
+        with tqdm(total=total, unit="epoch", leave=False, file=sys.stderr) as bar:
             for seed in seeds:
                 data.reseed(seed)
                 for method in methods:
@@ -133,9 +126,7 @@ def _configured_callbacks(cli: NnlabCLI) -> list[Any]:
     """The config's callbacks, without progress bars and summaries."""
     given = cli.config_init.trainer.callbacks or []
     given = given if isinstance(given, list) else [given]
-    return [
-        each for each in given if not isinstance(each, pl.callbacks.ProgressBar | pl.callbacks.ModelSummary)
-    ]
+    return [x for x in given if not isinstance(x, pl.callbacks.ProgressBar | pl.callbacks.ModelSummary)]
 
 
 def _configured_restart(cli: NnlabCLI) -> ShrinkAndPerturb:
@@ -155,9 +146,8 @@ def _run(cli: NnlabCLI, data: ImageData, method: str, seed: int, into: Compariso
     own: dict[str, list[Any]] = {"shrink_and_perturb": [restart], "retrain": retrains}
     starts = list(own.get(method, [ShrinkAndPerturb(1, 0)]))
     if method.endswith("scratch"):
-        starts.insert(
-            0, _StartOver(model, data.epochs_per_round, 1 if method == "scratch" else restart.shrink)
-        )
+        scale = 1 if method == "scratch" else restart.shrink
+        starts.insert(0, _StartOver(model, data.epochs_per_round, scale))
     others = [each for each in _configured_callbacks(cli) if each not in (restart, *retrains)]
     for each in (restart, *retrains, *others):
         if isinstance(each, LabelNoise | Retrain | ShrinkAndPerturb):

@@ -27,9 +27,14 @@ def tensorboard_command(folder: Path) -> str:
     beside = which("tensorboard", path=Path(sys.executable).parent)
     program = beside if beside and not which("tensorboard") else "tensorboard"
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return (
-        f"To see the curves and every callback's charts, run:\n\n{join([program, '--logdir', str(folder)])}"
-    )
+    command = join([program, "--logdir", str(folder)])
+    return f"To see the curves and every callback's charts, run:\n\n{command}"
+
+
+def markdown_table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows = [rows[0], ["-" * max(3, width) for width in widths], *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
 
 
 @dataclass
@@ -78,17 +83,10 @@ class Comparison:
         methods = self.by_method()
         for method, runs in methods.items():
             gaps = [run.accuracy - base.accuracy for run, base in zip(runs, methods["scratch"], strict=True)]
-            rows.append(
-                [
-                    self.label(method),
-                    _spread([run.accuracy for run in runs]),
-                    "" if method == "scratch" else _spread(gaps, "+"),
-                    " ".join(f"{100 * run.accuracy:.1f}" for run in runs),
-                ]
-            )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, ["-" * width for width in widths])
-        return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+            gap = "" if method == "scratch" else _spread(gaps, "+")
+            each = " ".join(f"{100 * run.accuracy:.1f}" for run in runs)
+            rows.append([self.label(method), _spread([run.accuracy for run in runs]), gap, each])
+        return markdown_table(rows)
 
     def where_to_look(self) -> str:
         return f"The figure is {self.folder / 'accuracy.png'}\n{tensorboard_command(self.folder)}"
@@ -110,14 +108,8 @@ class Comparison:
             settled += compress(mean, late)
             best = max(best, *map(max, seeds))
             axes.plot(epochs, mean, color=_COLOURS[method], label=self.label(method))
-            axes.fill_between(
-                epochs,
-                [*map(min, seeds)],
-                [*map(max, seeds)],
-                color=_COLOURS[method],
-                alpha=0.15,
-                linewidth=0,
-            )
+            low, high = list(map(min, seeds)), list(map(max, seeds))
+            axes.fill_between(epochs, low, high, color=_COLOURS[method], alpha=0.15, linewidth=0)
             # The tag sorts first, so this chart is the one that TensorBoard opens on.
             with SummaryWriter(self.folder / method / "mean") as writer:
                 for epoch, value in zip(epochs, mean, strict=True):

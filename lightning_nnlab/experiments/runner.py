@@ -15,6 +15,8 @@ from jsonargparse import Namespace
 from pytorch_lightning.cli import ArgsType, LightningCLI
 
 import lightning_nnlab
+from lightning_nnlab._lightning import internals
+from lightning_nnlab._lightning.namespaces import Callback
 from lightning_nnlab._torch.files import load_weights
 
 _FROM_DATA = ("num_classes", "image_shape")
@@ -49,6 +51,16 @@ def only_warnings() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
+class StopOnDivergence(Callback):
+    """Looks at the weights, since an accuracy stays finite when they are not."""
+
+    diverged = False
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if not all(parameter.isfinite().all() for parameter in pl_module.parameters()):
+            self.diverged = trainer.should_stop = True
+
+
 def _refuse_repeated_keys(node: yaml.Node | None, file: str) -> None:
     """YAML keeps only the last of two equal keys, so a pasted `trainer:` would silently erase the first."""
     if isinstance(node, yaml.MappingNode):
@@ -74,20 +86,21 @@ class NnlabCLI(LightningCLI):
         kwargs.setdefault("seed_everything_default", 0)
         kwargs["parser_kwargs"] = {"prog": "nnlab", "exit_on_error": False, **kwargs.get("parser_kwargs", {})}
         with quiet_warnings():
-            super().__init__(args=args, run=run, **kwargs)
+            try:
+                super().__init__(args=args, run=run, **kwargs)
+            except Exception:
+                # Lightning reads the checkpoint straight after parsing, and its error does not name the file.
+                config = (
+                    self.config.get(self.config.get("subcommand") or "") if "config" in vars(self) else None
+                )
+                if "model" not in vars(self) and config and Path(config.get("ckpt_path") or "").is_file():
+                    load_weights(config.ckpt_path)
+                raise
 
     @property
     def run_config(self) -> Namespace:
         """The config of this run, without the level that names the subcommand."""
         return self.config[self.subcommand] if self.subcommand else self.config
-
-    def _parse_ckpt_path(self) -> None:
-        """Lightning reads the checkpoint here first, and its error would not name the file."""
-        try:
-            super()._parse_ckpt_path()
-        except Exception:
-            load_weights(self.config[self.config.subcommand].ckpt_path)
-            raise
 
     def before_instantiate_classes(self) -> None:
         for file in map(os.fspath, filter(None, self.run_config.get("config") or [])):
@@ -98,7 +111,7 @@ class NnlabCLI(LightningCLI):
 
     def _fill_in_from_data(self, config: Namespace) -> None:
         """Give the model the data's class count and image shape, and the Trainer the length of its rounds."""
-        parser = self._subcommand_parsers[self.subcommand] if self.subcommand else self.parser
+        parser = internals.parser_of(self)
         data = parser.instantiate_classes(Namespace(data=config.data.clone())).data
         vars(self).pop("config_dump", None)  # Lightning's copy for the checkpoint predates these values.
         arguments = config.model.get("init_args", {})
@@ -121,9 +134,12 @@ class NnlabCLI(LightningCLI):
 
     def after_instantiate_classes(self) -> None:
         if self.subcommand not in (None, "fit") and self.run_config.get("ckpt_path") is None:
-            warnings.warn(
-                f"There is no --ckpt_path, so {self.subcommand} runs an untrained model.", stacklevel=1
-            )
+            warnings.warn(f"With no --ckpt_path, {self.subcommand} runs an untrained model.", stacklevel=1)
+
+
+def on_one_device(command: str) -> dict[str, Any]:
+    """The arguments of `NnlabCLI` for a command that makes many runs."""
+    return {"trainer_defaults": {"devices": 1}, "parser_kwargs": {"prog": f"nnlab {command}"}}
 
 
 def build_cli(args: ArgsType, run: bool = False, **kwargs: Any) -> NnlabCLI:

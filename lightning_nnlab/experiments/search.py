@@ -22,9 +22,8 @@ from pytorch_lightning.cli import ArgsType, LightningArgumentParser
 from pytorch_lightning.loggers import TensorBoardLogger
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
-from lightning_nnlab._lightning.namespaces import Callback
 from lightning_nnlab._torch.checks import check_int
-from lightning_nnlab.experiments.runner import NnlabCLI, only_warnings
+from lightning_nnlab.experiments.runner import NnlabCLI, StopOnDivergence, on_one_device, only_warnings
 
 if TYPE_CHECKING:
     import optuna
@@ -89,18 +88,6 @@ class _Reader(NnlabCLI):
         pass
 
 
-class _Diverged(Exception):
-    pass
-
-
-class _StopOnDivergence(Callback):
-    """Looks at the weights, since an accuracy stays finite when they are not."""
-
-    def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if not all(parameter.isfinite().all() for parameter in pl_module.parameters()):
-            raise _Diverged
-
-
 class _TrialLogger(TensorBoardLogger):
     """Shows only the searched fields in HParams, which reads one set of them from a run."""
 
@@ -117,23 +104,23 @@ class _Misconfigured(ValueError):
     """A fault that every trial would have, and so ends the search."""
 
 
-def _train(config: dict[str, Any], logger: _TrialLogger, monitor: str) -> float:
-    """Run one trial, and return the last value of `monitor`."""
+def _train(config: dict[str, Any], logger: _TrialLogger, monitor: str) -> float | None:
+    """Run one trial, and return the last value of `monitor`, or `None` if it diverged."""
 
     class TrialCLI(NnlabCLI):
         def instantiate_trainer(self, **kwargs: Any) -> pl.Trainer:
             return super().instantiate_trainer(logger=logger, enable_model_summary=False, **kwargs)
 
-    cli = TrialCLI(config, run=False, trainer_defaults={"callbacks": [_StopOnDivergence()]})
+    cli = TrialCLI(config, run=False, trainer_defaults={"callbacks": [stop := StopOnDivergence()]})
     if cli.trainer.world_size > 1:
         raise _Misconfigured("a search runs each trial on one device: set trainer.devices to 1")
     cli.trainer.fit(cli.model, datamodule=cli.datamodule)
     logged = cli.trainer.callback_metrics
+    if stop.diverged:
+        return None
     if monitor not in logged:
         raise _Misconfigured(f"search.monitor is {monitor!r}, but the run logged only {sorted(logged)}")
-    if not math.isfinite(score := float(logged[monitor])):
-        raise _Diverged
-    return score
+    return score if math.isfinite(score := float(logged[monitor])) else None
 
 
 def search(args: Sequence[str]) -> "optuna.Study":
@@ -146,9 +133,7 @@ def search(args: Sequence[str]) -> "optuna.Study":
 
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     with only_warnings():
-        reader = _Reader(
-            list(args), run=False, trainer_defaults={"devices": 1}, parser_kwargs={"prog": "nnlab search"}
-        )
+        reader = _Reader(list(args), run=False, **on_one_device("search"))
         settings, base, space = reader.search, reader.base, Space(reader.search.space)
         trials = None if settings.trials is None else check_int("search.trials", settings.trials, 1)
         points = list(space.points(settings.sampler, trials, check_int("search.seed", settings.seed)))
@@ -172,9 +157,8 @@ def search(args: Sequence[str]) -> "optuna.Study":
             best = study.best_trial
             config = yaml.safe_dump(space.apply(best.params, base), sort_keys=False)
             (folder / "best.yaml").write_text(config, encoding="utf-8")
-    print(
-        f"Best: trial_{best.user_attrs['index']}  {_describe(best.params)}  {settings.monitor} = {best.value:.5g}"
-    )
+    score = f"{settings.monitor} = {best.value:.5g}"
+    print(f"Best: trial_{best.user_attrs['index']}  {_describe(best.params)}  {score}")
     if errors:
         print(f"{len(errors)} failed, and will be tried again if you repeat the command.")
     print(f"Its config: {folder / 'best.yaml'}\nAll trials: tensorboard --logdir {shlex.quote(str(folder))}")
@@ -191,10 +175,8 @@ def _run_trial(
     shutil.rmtree(logger.log_dir, ignore_errors=True)  # what an interrupted attempt left
     score, status, outcome = None, "diverged", "diverged"
     try:
-        score = _train(space.apply(point, reader.base), logger, reader.search.monitor)
-        status, outcome = "complete", f"{reader.search.monitor} = {score:.5g}"
-    except _Diverged:
-        pass
+        if (score := _train(space.apply(point, reader.base), logger, reader.search.monitor)) is not None:
+            status, outcome = "complete", f"{reader.search.monitor} = {score:.5g}"
     except _Misconfigured:
         raise
     except Exception as error:  # such as running out of memory, which other trials may not
@@ -207,15 +189,8 @@ def _run_trial(
         return outcome
     # Added whole, so that an interruption never leaves a trial marked as running.
     state = TrialState.FAIL if score is None else TrialState.COMPLETE
-    study.add_trial(
-        create_trial(
-            state=state,
-            value=score,
-            params=point,
-            distributions=space.distributions,
-            user_attrs={"index": index},
-        )
-    )
+    where: dict[str, Any] = {"params": point, "distributions": space.distributions}
+    study.add_trial(create_trial(state=state, value=score, user_attrs={"index": index}, **where))
     return None
 
 
@@ -257,9 +232,8 @@ def _opened_study(folder: Path, settings: Search, base: dict[str, Any]) -> Itera
 
 def _check_journal(journal: Path) -> None:
     """Optuna would append to a line that is cut off, and then be unable to read either."""
-    for number, line in enumerate(
-        journal.read_bytes().splitlines(keepends=True) if journal.exists() else (), 1
-    ):
+    lines = journal.read_bytes().splitlines(keepends=True) if journal.exists() else []
+    for number, line in enumerate(lines, 1):
         try:
             is_whole = isinstance(json.loads(line), dict) and line.endswith(b"\n")
         except ValueError:

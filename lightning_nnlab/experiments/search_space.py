@@ -11,6 +11,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from lightning_nnlab._torch.checks import check_number
+from lightning_nnlab.experiments.fields import assign
 
 MAX_TRIALS = 10_000
 
@@ -80,7 +81,7 @@ class Space:
         config = deepcopy(config)
         for field, label in point.items():
             value = self.choices[field][label] if field in self.choices else label
-            _assign(config, field.split("."), deepcopy(value), field)
+            assign(config, field.split("."), deepcopy(value), field)
         return config
 
 
@@ -94,35 +95,3 @@ def _range(field: str, bounds: Any) -> BaseDistribution:
     if isinstance(low, int) and isinstance(high, int):
         return IntDistribution(low, high, log=log)
     return FloatDistribution(low, high, log=log)
-
-
-def _assign(node: Any, path: list[str], value: Any, field: str) -> None:
-    """Set a dotted field. `init_args` may be left out, and a list's item is named by index or by class."""
-    key: Any = path[0]
-    if isinstance(node, list):
-        names = [item.get("class_path", "").split(".")[-1] if isinstance(item, dict) else "" for item in node]
-        if names.count(key) == 1:
-            key = names.index(key)
-        elif key.isdecimal() and int(key) < len(node):
-            key = int(key)
-        else:
-            raise ValueError(
-                f"{field}: {key!r} must be an index below {len(node)}, or the class of just one item"
-            )
-    elif not isinstance(node, dict):
-        raise ValueError(f"{field}: {key!r} cannot be set inside {node!r}")
-    elif "class_path" in node and key not in ("class_path", "init_args", "dict_kwargs"):
-        node = node.setdefault("init_args", {})
-    current = node[key] if isinstance(node, list) else node.get(key)
-    if path[1:]:
-        node[key] = {} if current is None else current
-        _assign(node[key], path[1:], value, field)
-    elif isinstance(value, dict) and "class_path" not in value and _is_section(current, field):
-        for name, item in value.items():  # several fields that change together
-            _assign(current, name.split("."), item, f"{field}.{name}")
-    else:
-        node[key] = value
-
-
-def _is_section(node: Any, field: str) -> bool:
-    return isinstance(node, dict) and ("class_path" in node or field == "trainer")

@@ -16,13 +16,8 @@ from torchmetrics.classification import MulticlassAccuracy
 from lightning_nnlab import nn as layers
 from lightning_nnlab._lightning.namespaces import LightningModule
 from lightning_nnlab._torch.checks import check_bool, check_choice, check_int, check_number
-from lightning_nnlab.models import networks
+from lightning_nnlab.models import networks, torchvision_networks
 from lightning_nnlab.models.schedule import SHAPES, RoundSchedule
-from lightning_nnlab.models.torchvision_networks import (
-    input_statistics,
-    torchvision_names,
-    torchvision_network,
-)
 
 _OWN_NETWORKS = ("logistic", "mlp", "convnet", "reference_resnet", "residual")
 
@@ -106,21 +101,21 @@ class ImageClassifier(LightningModule):
             check_bool("pretrained (unless it is a path)", pretrained)
         self.save_hyperparameters()
 
-        self.network = _build(
-            network, num_classes, self.image_shape, network_args or {}, activation, pretrained
-        )
+        options = network_args or {}
+        self.network = _build(network, num_classes, self.image_shape, options, activation, pretrained)
         if channels_last:
             self.network.to(memory_format=torch.channels_last)
         # torchvision's three statistics also broadcast a grey image to the three channels it expects.
-        mean, std = ((0.5,), (0.5,)) if network in _OWN_NETWORKS else input_statistics(network)
+        mean, std = (
+            ((0.5,), (0.5,)) if network in _OWN_NETWORKS else torchvision_networks.input_statistics(network)
+        )
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
         self.metrics = nn.ModuleDict()
         for stage in ("train", "val", "test"):
             self.metrics[f"{stage}/loss"] = _MeanLoss()
-            self.metrics[f"{stage}/accuracy"] = MulticlassAccuracy(
-                num_classes, average="micro", validate_args=False
-            )
+            accuracy = MulticlassAccuracy(num_classes, average="micro", validate_args=False)
+            self.metrics[f"{stage}/accuracy"] = accuracy
         self._batches_done = 0
 
     def forward(self, images: Tensor) -> Tensor:
@@ -223,14 +218,14 @@ def _build(
     pretrained: bool | str,
 ) -> nn.Module:
     if name not in _OWN_NETWORKS:
-        known = torchvision_names()
+        known = torchvision_networks.torchvision_names()
         if name not in known:
             close = difflib.get_close_matches(str(name).lower(), [*_OWN_NETWORKS, *known], n=1)
             raise ValueError(
                 f"network must be one of {', '.join(_OWN_NETWORKS)} or a torchvision classifier, got {name!r}"
                 + (f". Did you mean {close[0]!r}?" if close else "")
             )
-        network = torchvision_network(name, classes, shape[-1], pretrained, **options)
+        network = torchvision_networks.torchvision_network(name, classes, shape[-1], pretrained, **options)
         if activation is not None:
             layers.swap_activations(network, activation)
         return network

@@ -95,9 +95,7 @@ class MetaLearner(LightningModule):
         def evaluate(theta: Tensor, step: int) -> tuple[Tensor, Tensor]:
             point = theta.detach().requires_grad_()
             parts = point.split([shape.numel() for shape in shapes.values()])
-            weights = {
-                name: part.view(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)
-            }
+            weights = {name: x.view(shape) for (name, shape), x in zip(shapes.items(), parts, strict=True)}
             loss = self._loss(torch.func.functional_call(learner, weights, batch[0][step]), batch[1][step])
             return loss.detach(), torch.autograd.grad(loss, point)[0]
 
@@ -167,9 +165,7 @@ class MetaLearner(LightningModule):
 
     def _log(self, stage: str, losses: list[Tensor]) -> None:
         values = {f"{stage}/loss": torch.stack(losses).mean(), f"{stage}/final_loss": losses[-1]}
-        self.log_dict(
-            values, prog_bar=stage == "val", on_step=False, on_epoch=True, batch_size=1, sync_dist=True
-        )
+        self.log_dict(values, stage == "val", on_step=False, on_epoch=True, batch_size=1, sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.network.parameters(), self.lr)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_nnlab._lightning.namespaces import LightningModule
 from lightning_nnlab._torch.checks import check_choice, check_number
+from lightning_nnlab.models.schedule import SHAPES
 from lightning_nnlab.nn import MLP, parameter_groups
 
 
@@ -26,16 +27,8 @@ class Supervised(LightningModule):
 
     def _step(self, batch: Sequence[Tensor], stage: str) -> Tensor:
         loss = self.batch_loss(batch, stage)
-        size = len(batch[0])
-        self.log(
-            f"{stage}/loss",
-            loss,
-            prog_bar=True,
-            on_step=False,
-            on_epoch=True,
-            batch_size=size,
-            sync_dist=True,
-        )
+        options: dict[str, Any] = {"on_step": False, "on_epoch": True, "batch_size": len(batch[0])}
+        self.log(f"{stage}/loss", loss, prog_bar=True, sync_dist=True, **options)
         return loss
 
     def training_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:
@@ -55,9 +48,7 @@ class Supervised(LightningModule):
         if not 0 < steps < math.inf:
             raise ValueError("schedule='cosine' needs an end: set max_epochs or max_steps")
         # A function of the step alone, so that a run resumed with a later end gets a longer cosine, not a zero rate.
-        cosine = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda n: (1 + math.cos(math.pi * n / steps)) / 2
-        )
+        cosine = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: SHAPES["cosine"](n / steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cosine, "interval": "step"}}
 
 

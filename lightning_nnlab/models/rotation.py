@@ -52,9 +52,8 @@ class RotationRegressor(Supervised):
 
     def forward(self, clouds: Tensor, rotated: Tensor) -> Tensor:
         """Rotations (batch, 3, 3) from two clouds of shape (batch, points, 3)."""
-        features = [
-            self.encoder(c.flatten(0, 1)).unflatten(0, c.shape[:2]).max(1).values for c in (clouds, rotated)
-        ]
+        encoded = (self.encoder(x.flatten(0, 1)).unflatten(0, x.shape[:2]) for x in (clouds, rotated))
+        features = [x.max(1).values for x in encoded]
         return self.head(self.trunk(torch.cat(features, dim=1)))
 
     def predict_step(self, batch: Sequence[Tensor], batch_idx: int) -> Tensor:

@@ -33,15 +33,9 @@ def snake(x: Tensor, a: Tensor) -> Tensor:
 
 def _is_small(x: Tensor, a: Tensor) -> bool:
     """Whether Python's overhead would outweigh the kernel's savings, and dividing by `a` is accurate."""
-    return (
-        is_eager()
-        and type(x) is Tensor
-        and 0 < x.numel() <= _SMALL
-        and x.is_cpu
-        and x.dtype is a.dtype
-        and x.itemsize >= 4
-        and a.data.abs().min().item() > 0.01
-    )
+    if not (is_eager() and type(x) is Tensor and x.is_cpu and 0 < x.numel() <= _SMALL):
+        return False
+    return x.dtype is a.dtype and x.itemsize >= 4 and a.data.abs().min().item() > 0.01
 
 
 def _formula(x: Tensor, a: Tensor) -> Tensor:

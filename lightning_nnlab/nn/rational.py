@@ -72,9 +72,7 @@ class Rational(nn.Module):
             raise ValueError(f"each of degrees must be at most {MAX_DEGREE}, got {degrees!r}")
         self.degrees = (upper, lower)
         self.safe = check_bool("safe", safe)
-        low, high = (
-            check_number("each end of interval", end) for end in _pair("interval", interval or (-3, 3))
-        )
+        low, high = (check_number("each end of interval", x) for x in _pair("interval", interval or (-3, 3)))
         if low >= high:
             raise ValueError(f"interval must run from low to high, got {interval!r}")
         if callable(init):
@@ -82,9 +80,8 @@ class Rational(nn.Module):
         elif init == "relu" and interval is None and self.degrees in _PUBLISHED:
             self.start = _PUBLISHED[self.degrees]
         else:
-            self.start = _fit_once(
-                _SHAPES[check_choice("init", init, _SHAPES)], self.degrees, (low, high), safe
-            )
+            shape = _SHAPES[check_choice("init", init, _SHAPES)]
+            self.start = _fit_once(shape, self.degrees, (low, high), safe)
         for name, values in zip(self.shape_parameters, self.start, strict=True):
             register_shape(self, name, len(values), learnable)
         self.reset_parameters()

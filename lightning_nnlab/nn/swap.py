@@ -95,7 +95,7 @@ def _kinds(old: Any) -> tuple[type[nn.Module], ...]:
         return _HIDDEN
     listed = [old] if isinstance(old, (str, type)) else old
     return tuple(
-        k if isinstance(k, type) else ACTIVATIONS[check_choice("old", k, ACTIVATIONS)] for k in listed
+        x if isinstance(x, type) else ACTIVATIONS[check_choice("old", x, ACTIVATIONS)] for x in listed
     )
 
 

@@ -43,10 +43,8 @@ class LearnedOptimizer(torch.optim.Optimizer):
         lr: float = 1.0,
         weight_decay: float = 0.0,
     ) -> None:
-        defaults = {
-            "lr": check_number("lr", lr, 0),
-            "weight_decay": check_number("weight_decay", weight_decay, 0),
-        }
+        defaults = {"lr": check_number("lr", lr, 0)}
+        defaults["weight_decay"] = check_number("weight_decay", weight_decay, 0)
         self.network = _frozen(network.pack() if isinstance(network, CoordinateLSTM) else _read(network))
         super().__init__(params, defaults)
 

@@ -58,9 +58,7 @@ class CoordinateLSTM(nn.Module):
     def pack(self) -> dict[str, Any]:
         """The settings and a copy of the weights, as plain data for `torch.save`."""
         settings = {"hidden": self.hidden, "layers": len(self.cells), "scale": self.scale, "p": self.p}
-        weights = {
-            name: value.to("cpu", torch.float32, copy=True) for name, value in self.state_dict().items()
-        }
+        weights = {name: x.to("cpu", torch.float32, copy=True) for name, x in self.state_dict().items()}
         return {"settings": settings, "weights": weights}
 
     @classmethod

@@ -23,7 +23,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lightning_nnlab import ShrinkAndPerturb
-from lightning_nnlab._torch.modules import full_tensor, named_layers
+from lightning_nnlab._torch.modules import named_layers
+from lightning_nnlab._torch.sharded import full_tensor
 from tests import kit
 from tests.conformance import promises
 from tests.conformance.catalogue import CALLBACKS, INTERVENTIONS, build

@@ -172,9 +172,15 @@ import lightning_nnlab.functional, lightning_nnlab.nn
 assert not [name for name in sys.modules if "lightning" in name and "nnlab" not in name]
 sys.modules["lightning"] = None
 import pytorch_lightning
-before = set(sys.modules)
+import builtins
+asked, real = set(), builtins.__import__
+def noting(name, scope=None, *args, **kwargs):
+    if (scope or {}).get("__name__", "").startswith("lightning_nnlab"):
+        asked.add(name.partition(".")[0])
+    return real(name, scope, *args, **kwargs)
+builtins.__import__ = noting  # Lightning has loaded some of them already, so sys.modules would not show ours
 from tests.conformance.catalogue import CALLBACKS, build
-assert not {"matplotlib", "sklearn", "torchvision", "roma", "optuna"} & (set(sys.modules) - before)
+assert "torch" in asked and not {"matplotlib", "sklearn", "torchvision", "roma", "optuna"} & asked
 from tests import kit
 callbacks = build(*CALLBACKS)
 kit.fit(*callbacks)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from pytorch_lightning import Trainer
@@ -23,9 +24,13 @@ class DataRecord:
 
 
 def _holders(trainer: Trainer) -> list[Any]:
-    """What may have a `data_version`: the datamodule, then the datasets."""
-    data = (getattr(loader, "dataset", loader) for loader in loop.train_loaders(trainer))
-    return [loop.datamodule(trainer), *(part for x in data for part in datasets.nested(x))]
+    return [loop.datamodule(trainer), *datasets.in_training(trainer)]
+
+
+def _own_count(trainer: Trainer, loader: Any, count: int | None) -> int:
+    """A dataset behind a DistributedSampler is the same on all ranks. Otherwise each rank holds a part."""
+    is_shared = any(isinstance(x, DistributedSampler) for x in datasets.samplers(loader))
+    return (count or 0) if trainer.is_global_zero or not is_shared else 0
 
 
 def data_version(trainer: Trainer) -> str:
@@ -55,16 +60,7 @@ class Arrivals:
         changed = self._look(trainer)
         if not ranks.any_rank(trainer, changed or forced):
             return False, False
-        loaders = loop.train_loaders(trainer)
-        shared = [
-            any(isinstance(x, DistributedSampler) for x in datasets.samplers(loader)) for loader in loaders
-        ]
-        # A dataset behind a DistributedSampler is the same on all ranks. Otherwise each rank holds a part.
-        own = sum(
-            n or 0
-            for n, whole in zip(self._counts, shared, strict=True)
-            if trainer.is_global_zero or not whole
-        )
+        own = sum(map(partial(_own_count, trainer), loop.train_loaders(trainer), self._counts))
         sizes, versions, triggers = zip(*ranks.gather(trainer, (own, self._versions, forced)), strict=True)
         size, version = sum(sizes), sorted({version for listed in versions for version in listed})
         grown = 0 < record.size < size
@@ -88,11 +84,8 @@ class Arrivals:
             return False  # whatever has changed reaches training with the next load
         elif not reloads and loop.opens_epoch(trainer):
             self._warn_if_unloaded(trainer)
-        versions = [
-            f"{min(at, 1)}:{x.data_version}"
-            for at, x in enumerate(self._holders)
-            if hasattr(x, "data_version")
-        ]
+        holders = enumerate(self._holders)
+        versions = [f"{min(at, 1)}:{x.data_version}" for at, x in holders if hasattr(x, "data_version")]
         changed, self._versions = versions != self._versions, versions
         return reloaded or changed
 

@@ -8,18 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_nnlab._torch import internals
-from lightning_nnlab._torch.batches import (
-    Integers,
-    Path,
-    as_tensor,
-    children,
-    cloned,
-    fields,
-    get,
-    replace,
-    tensors_in,
-)
+from lightning_nnlab._torch import batches, internals
+from lightning_nnlab._torch.batches import Integers, Path, as_tensor, fields, get
 
 Field = str | int | Callable[[Any], Any] | None
 """A key or position in the batch, or a function of the batch. Dots reach into nested fields: `"meta.label"`."""
@@ -58,7 +48,7 @@ def find(batch: Any, field: str | int) -> Path | None:
     """The path that `field` names, if the batch has it."""
     path: Path = ()
     for part in [field] if isinstance(batch, Mapping) and field in batch else str(field).split("."):
-        keys = [key for key, _ in children(get(batch, path)) or []]
+        keys = [key for key, _ in batches.children(get(batch, path)) or []]
         named = [key for key in keys if str(key) == str(part)]
         if not named and isinstance(get(batch, path), (tuple, list)):
             named = [key for at, key in enumerate(keys) if str(part) in (str(at), str(at - len(keys)))]
@@ -77,9 +67,11 @@ def write(batch: Any, place: Place, values: np.ndarray) -> Any:
     old = read(batch, place)
     path = next((path for path, x in fields(batch) if x is old), None) if callable(place) else place
     if path is not None:
-        return replace(batch, path, _like(old, values))
-    view = read(batch := cloned(batch), place)
-    if not isinstance(view, Tensor) or not any(internals.view_base(view) is x for x in tensors_in(batch)):
+        return batches.replace(batch, path, _like(old, values))
+    view = read(batch := batches.cloned(batch), place)
+    if not isinstance(view, Tensor) or not any(
+        internals.view_base(view) is x for x in batches.tensors_in(batch)
+    ):
         raise ValueError("the target function must return a field of the batch or a slice of one, not a copy")
     view.copy_(_like(view, values))
     return batch
@@ -103,10 +95,8 @@ def is_integer(value: Any) -> bool:
 
 def describe(batch: Any) -> str:
     """The batch's fields, for messages."""
-    shapes = (
-        (path, tuple(x.shape) if hasattr(x, "shape") else type(x).__name__) for path, x in fields(batch)
-    )
-    return ", ".join(f"{spell(path) or 'the batch'}: {shape}" for path, shape in list(shapes)[:12])
+    shapes = [(at, tuple(x.shape) if hasattr(x, "shape") else type(x).__name__) for at, x in fields(batch)]
+    return ", ".join(f"{spell(path) or 'the batch'}: {shape}" for path, shape in shapes[:12])
 
 
 def find_labels(batch: Any, target: Field, positions: Sequence[Integers] = (), classes: int = 0) -> Place:
@@ -155,9 +145,8 @@ def _are_ids(x: Tensor, classes: int) -> bool:
 
 def _looks_like_targets(x: Tensor) -> bool:
     """Floats that are targets and not a second input, so that a later index is not taken for the labels."""
-    return x.is_floating_point() and (
-        x.ndim == 1 or (x.ndim == 2 and (x.shape[1] == 1 or _is_distribution(x)))
-    )
+    is_single = x.ndim == 1 or (x.ndim == 2 and x.shape[1] == 1)
+    return x.is_floating_point() and (is_single or _is_distribution(x))
 
 
 def _is_distribution(x: Tensor) -> bool:

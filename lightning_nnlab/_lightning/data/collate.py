@@ -109,9 +109,8 @@ class _Samples:
         """Their order in the list that the function was given, which it may have sorted in place."""
         number = {id(self.fetched[at]): n for n, at in enumerate(self.positions)}
         order = [number[id(sample)] for sample in after if id(sample) in number]
-        return (
-            order if sorted(order) == list(range(len(self.positions))) else list(range(len(self.positions)))
-        )
+        unchanged = list(range(len(self.positions)))
+        return order if sorted(order) == unchanged else unchanged
 
     def arrays(self) -> Iterator[list[Tensor]]:
         for values in self.columns:

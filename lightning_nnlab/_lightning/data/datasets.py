@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pytorch_lightning import Trainer
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from lightning_nnlab._lightning import internals
+from lightning_nnlab._lightning import internals, loop
 from lightning_nnlab._torch.batches import Integers
 from lightning_nnlab._torch.random_state import derive_seed
 
@@ -26,6 +27,10 @@ def nested(dataset: Any) -> Iterator[Any]:
     inner = [dataset.dataset] if isinstance(dataset, Subset) else []
     for part in dataset.datasets if isinstance(dataset, ConcatDataset) else inner:
         yield from nested(part)
+
+
+def in_training(trainer: Trainer) -> list[Any]:
+    return [part for x in loop.train_loaders(trainer) for part in nested(getattr(x, "dataset", x))]
 
 
 def leaves(dataset: Any) -> list[Any]:
@@ -64,11 +69,8 @@ def samplers(loader: Any) -> Iterator[Any]:
     sampler = getattr(loader, "sampler", None) if sampler is None else sampler
     while sampler is not None:
         yield sampler
-        sampler = (
-            internals.wrapped_sampler(sampler)
-            if type(sampler).__name__ == "DistributedSamplerWrapper"
-            else getattr(sampler, "sampler", None)
-        )
+        is_wrapper = type(sampler).__name__ == "DistributedSamplerWrapper"
+        sampler = internals.wrapped_sampler(sampler) if is_wrapper else getattr(sampler, "sampler", None)
 
 
 def file_list(source: Any) -> Sequence[Any] | None:

@@ -81,12 +81,10 @@ class IndexedLoader:
     def _intercepting_twin(self) -> Any:
         """The same loader, but its `super().__iter__()` comes here. They share their attributes."""
         owner = weakref.proxy(self)
-        intercepting = type(
-            "Intercepting", (self._kind,), {"__iter__": lambda _: owner._open_library_iterator()}
-        )
-        kind = type(
-            type(self.loader).__name__, (type(self.loader), intercepting), {"__del__": lambda _: None}
-        )
+        methods = {"__iter__": lambda _: owner._open_library_iterator()}
+        intercepting = type("Intercepting", (self._kind,), methods)
+        bases = type(self.loader), intercepting
+        kind = type(bases[0].__name__, bases, {"__del__": lambda _: None})
         twin: Any = object.__new__(kind)
         object.__setattr__(twin, "__dict__", vars(self.loader))
         return twin
@@ -119,9 +117,8 @@ class IndexedLoader:
 
 def _resumes_without_replay(loader: Any) -> bool:
     """Otherwise a `StatefulDataLoader` draws indices for batches that it never delivers."""
-    return (
-        type(loader.batch_sampler).__module__.startswith("torchdata.") and loader.snapshot_every_n_steps == 1
-    )
+    is_torchdatas = type(loader.batch_sampler).__module__.startswith("torchdata.")
+    return is_torchdatas and loader.snapshot_every_n_steps == 1
 
 
 class _Delivery(Iterator[Any]):
@@ -186,6 +183,5 @@ class _Drawing(Iterator[Any]):
 
 def _lend_state(inner: Any, wrapper: Any) -> None:
     """A `StatefulDataLoader` saves its sampler, and that sampler's iterator, if they have these methods."""
-    vars(wrapper).update(
-        {x: getattr(inner, x) for x in ("state_dict", "load_state_dict") if hasattr(inner, x)}
-    )
+    names = [name for name in ("state_dict", "load_state_dict") if hasattr(inner, name)]
+    vars(wrapper).update({name: getattr(inner, name) for name in names})

@@ -59,9 +59,7 @@ class Samples:
         if callable(field):
             values = [field(self.original)]
         else:
-            paths = (
-                batch_fields.find(self.original, name) for name in (ID_NAMES if field is None else [field])
-            )
+            paths = map(partial(batch_fields.find, self.original), ID_NAMES if field is None else [field])
             values = [get(self.original, path) for path in paths if path is not None]
         for value in values:
             if (numbers := as_tensor(value)) is None and value is not None:
@@ -139,17 +137,15 @@ class SampleTap:
         if self._error is not None:
             raise self._error
         number = internals.batches_fetched(self.trainer) - 1 - len(loop.current_load(self.trainer).batches)
-        loaders = [loader for loader in loop.train_loaders(self.trainer) if type(loader) is _LoaderStandIn]
-        return [loader.recent[number] for loader in loaders if number in loader.recent]
+        return [loader.recent[number] for loader in _stand_ins(self.trainer) if number in loader.recent]
 
     def field_in(self, loader: int, field: batch_fields.Field) -> batch_fields.Field:
         """`field`, less the key of this loader in front of it, if the batch is a collection of several."""
         if not isinstance(field, str):
             return field
         markers = [object() for _ in loop.train_loaders(self.trainer)]
-        path = next(
-            path for path, x in fields(loop.as_one_batch(self.trainer, markers)) if x is markers[loader]
-        )
+        places = fields(loop.as_one_batch(self.trainer, markers))
+        path = next(path for path, x in places if x is markers[loader])
         return field.removeprefix("".join(f"{key}." for key in path))
 
     def take_over_loaded(self) -> None:
@@ -168,16 +164,18 @@ class SampleTap:
             combined.flattened = [untapped(loader) for loader in combined.flattened]
 
     def _process_dataloader(self, process: Callable[[Any], Any], dataloader: Any) -> object:
-        loader = process(dataloader.original if type(dataloader) is _LoaderStandIn else dataloader)
+        loader = process(untapped(dataloader))
         stand_in = self.guard(self._stand_in, loader) if self.trainer.training else None
         return loader if stand_in is None else stand_in
 
     def _stand_in(self, loader: Any) -> "_LoaderStandIn":
         """The same loader gets the same stand-in, so that a reload keeps its persistent workers."""
-        known = (
-            x for x in loop.train_loaders(self.trainer) if type(x) is _LoaderStandIn and x.original is loader
-        )
+        known = (x for x in _stand_ins(self.trainer) if x.original is loader)
         return next(known, None) or _LoaderStandIn(loader, self)
+
+
+def _stand_ins(trainer: Trainer) -> list["_LoaderStandIn"]:
+    return [loader for loader in loop.train_loaders(trainer) if type(loader) is _LoaderStandIn]
 
 
 def untapped(loader: Any) -> Any:
@@ -246,14 +244,8 @@ class _LoaderStandIn:
         return samples
 
     def _position(self) -> int:
-        return next(
-            (
-                at
-                for at, x in enumerate(loop.train_loaders(self._tap.trainer))
-                if type(x) is _LoaderStandIn and vars(x) is vars(self)
-            ),
-            0,
-        )
+        loaders = enumerate(loop.train_loaders(self._tap.trainer))
+        return next((at for at, x in loaders if type(x) is _LoaderStandIn and vars(x) is vars(self)), 0)
 
     def _redirection(self) -> Integers | None:
         return None if self._tap.redirect is None else self._tap.redirect(self._position())

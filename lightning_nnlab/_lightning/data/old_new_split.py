@@ -61,9 +61,8 @@ class OldNewSplit:
     def groups(self, trainer: Trainer, most: int, *key: object) -> Groups:
         """For each loader, the positions of up to `most` old samples and `most` new ones, in a keyed order."""
         self.sources, found = refetch.sources(trainer), []
-        for position, (source, new, known) in enumerate(
-            zip(self.sources or (), self.new, self.known, strict=False)
-        ):
+        rows = zip(self.sources or (), self.new, self.known, strict=False)
+        for position, (source, new, known) in enumerate(rows):
             pool = np.unique(source.pool)
             keys = refetch.key_table(self._keys, self.sources or (), position)[pool]
             is_new = np.isin(keys, new)

@@ -1,6 +1,7 @@
 """Training batches of our own choosing, fetched without touching the iterator that training uses."""
 
 import copy
+import math
 import multiprocessing
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -68,9 +69,8 @@ class RefetchSource:
             order = torch.randperm(len(self.groups), generator=generator)[: max(least, -(-count // size))]
             return [self.groups[at] for at in order]
         chosen = self.pool[torch.randperm(len(self.pool), generator=generator)[: max(least, count)].numpy()]
-        return [
-            part.tolist() for part in np.array_split(chosen, max(least, -(-len(chosen) // size))) if len(part)
-        ]
+        parts = np.array_split(chosen, max(least, math.ceil(len(chosen) / size)))
+        return [part.tolist() for part in parts if len(part)]
 
     def fetch(self, chosen: Sequence[list[int]], traced: bool = False) -> list[Any]:
         """The batches of these positions. Random augmentation depends only on the positions."""
@@ -234,9 +234,8 @@ class Recent:
         if self._home is None:
             needed = size_in_bytes(batch) * -(-self._count // size_of(batch))
             self._home, self._fits = device, spare_memory(device, needed) == needed
-        self._batches.append(
-            cloned(batch) if self._fits else map_tensors(batch, lambda x: x.detach().cpu().clone())
-        )
+        kept = cloned(batch) if self._fits else map_tensors(batch, lambda x: x.detach().cpu().clone())
+        self._batches.append(kept)
         self._held += size_of(batch)
         while self._held - size_of(self._batches[0]) >= self._count:
             self._held -= size_of(self._batches.popleft())

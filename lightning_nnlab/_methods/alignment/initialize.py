@@ -1,6 +1,5 @@
 """Initialising filters from a covariance (Maennel et al. 2020, arXiv 2006.10455)."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing
@@ -13,28 +12,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_nnlab._methods.alignment.filters import TRANSFERS, reshaped
-from lightning_nnlab._methods.alignment.patches import Filtering, filters, input_patches
+from lightning_nnlab._methods.alignment.patches import Filtering, filter_width, filters, input_patches
 from lightning_nnlab._methods.alignment.spectrum import Spectrum, covariance_spectrum
 from lightning_nnlab._torch import feeding
 from lightning_nnlab._torch.batch_norm import has_statistics, unfrozen, write_statistics
 from lightning_nnlab._torch.checks import check_bool, check_choice
 from lightning_nnlab._torch.feeding import Forward
-from lightning_nnlab._torch.modules import (
-    Layers,
-    Selector,
-    Visit,
-    full_tensor,
-    is_sharded,
-    laid_out_like,
-    leaf_layers,
-    listing,
-    named_layers,
-    select,
-)
+from lightning_nnlab._torch.modules import Layers, Selector, Visit, leaf_layers, listing, named_layers, select
 from lightning_nnlab._torch.moments import moments, pooled
 from lightning_nnlab._torch.passes import CACHE_MB, Passes, hold, in_evaluation
 from lightning_nnlab._torch.random_state import keyed_generator
 from lightning_nnlab._torch.ranks import run_on_all_ranks
+from lightning_nnlab._torch.sharded import full_tensor, is_sharded, laid_out_like
 from lightning_nnlab._torch.trained import looks_trained
 
 Transfer = Literal["peaked", "whiten"] | Callable[[Tensor], Tensor]
@@ -111,12 +100,8 @@ def changeable(
     spared, layers = set(map(id, spare)), {}
     for name, layer in visit(chosen):
         weight = dict(layer.named_parameters(recurse=False)).get("weight")
-        if (
-            weight is not None
-            and weight.requires_grad
-            and owners[id(weight)] < 2
-            and id(weight) not in spared
-        ):
+        is_own = owners[id(weight)] < 2 and id(weight) not in spared
+        if weight is not None and weight.requires_grad and is_own:
             if nn.parameter.is_lazy(weight):
                 raise ValueError(f"{name} is lazy and has no weights yet. Run the model on one batch first")
             layers[name] = layer
@@ -140,12 +125,8 @@ def refuse_trained(model: nn.Module, layers: Layers, visit: Visit = dict.items) 
     }
     trained = [
         name
-        for name, layer in visit(layers | following)
-        if (
-            looks_trained(full_tensor(layer.weight))
-            if name in layers
-            else full_tensor(layer.bias).diff().any()
-        )
+        for name, x in visit(layers | following)
+        if (looks_trained(full_tensor(x.weight)) if name in layers else full_tensor(x.bias).diff().any())
     ]
     if trained:
         raise AlreadyTrained(
@@ -283,8 +264,7 @@ def _patches(layer: Any, x: Tensor, generator: torch.Generator) -> Tensor:
     linear = isinstance(layer, nn.Linear)
     if x.ndim <= (2 if linear else len(layer.kernel_size) + 1):
         return input_patches(layer, x).cpu()
-    width = layer.in_features if linear else layer.in_channels // layer.groups * math.prod(layer.kernel_size)
-    limit = _PATCHES_PER_SAMPLE[width <= _EXACT_WIDTH]
+    limit = _PATCHES_PER_SAMPLE[filter_width(layer) <= _EXACT_WIDTH]
     return torch.cat([input_patches(layer, sample, limit, generator) for sample in x.split(1)], 1).cpu()
 
 

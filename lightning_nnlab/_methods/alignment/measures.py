@@ -47,9 +47,8 @@ def misalignment(data_covariance: Tensor, weight_covariance: Tensor, tolerance: 
         shapes = tuple(data_covariance.shape), tuple(weight_covariance.shape)
         raise ValueError(f"the covariances must be square and of one size, got {shapes[0]} and {shapes[1]}")
     values, vectors = torch.linalg.eigh(data_covariance.cpu().double())
-    scores = _misalignments(
-        weight_covariance.cpu().double(), vectors.flip(-1).mT[None], values.flip(-1), tolerance
-    )
+    directions = vectors.flip(-1).mT[None]
+    scores = _misalignments(weight_covariance.cpu().double(), directions, values.flip(-1), tolerance)
     if scores is None:
         raise ValueError(
             "weight_covariance must be positive definite, which takes more filters than dimensions"

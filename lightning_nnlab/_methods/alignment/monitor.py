@@ -17,8 +17,9 @@ from lightning_nnlab._methods.alignment.patches import Filtering, filters, input
 from lightning_nnlab._methods.alignment.spectrum import Spectrum, covariance_spectrum
 from lightning_nnlab._report.charts import Panel
 from lightning_nnlab._torch.capture import Capture
-from lightning_nnlab._torch.modules import Selector, full_tensor
+from lightning_nnlab._torch.modules import Selector
 from lightning_nnlab._torch.random_state import keyed_generator
+from lightning_nnlab._torch.sharded import full_tensor
 
 _MAX_WIDTH = 2**16  # inputs to all of a layer's groups together
 _MAX_VALUES = 2**23  # in the patches, and in the filters, of one layer
@@ -95,9 +96,7 @@ class AlignmentMonitor(SampledMonitor):
             calls.append(input_patches(layer, full_tensor(x), max(limit // trainer.world_size, 1), generator))
 
     def collect(self, seen: dict[Any, Any]) -> dict[str, Any]:
-        return {
-            name: found and (found[0].cpu(), torch.cat(found[1], 1).cpu()) for name, found in seen.items()
-        }
+        return {name: x and (x[0].cpu(), torch.cat(x[1], 1).cpu()) for name, x in seen.items()}
 
     def measure(self, trainer: Trainer, parts: list[Any]) -> None:
         names = list(dict.fromkeys(name for part in parts for name in part))
@@ -145,9 +144,7 @@ class AlignmentMonitor(SampledMonitor):
             values = {name: getattr(result, figure) for name, result in results.items()}
             layers.update({f"{tag}/{name}": value for name, value in values.items()})
             if values:
-                summary[tag] = fmean(
-                    [value for value in values.values() if not math.isnan(value)] or [math.nan]
-                )
+                summary[tag] = fmean([x for x in values.values() if not math.isnan(x)] or [math.nan])
         self.log_scalars(trainer, summary, layers)
 
     def publish(self, trainer: Trainer) -> None:

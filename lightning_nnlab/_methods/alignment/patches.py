@@ -15,6 +15,12 @@ def filters(layer: Filtering, weight: Tensor) -> Tensor:
     return weight.reshape(groups, len(weight) // groups, -1)
 
 
+def filter_width(layer: Filtering) -> int:
+    if isinstance(layer, nn.Linear):
+        return layer.in_features
+    return layer.in_channels // layer.groups * math.prod(layer.kernel_size)
+
+
 def input_patches(
     layer: Filtering, x: Tensor, limit: int | None = None, generator: torch.Generator | None = None
 ) -> Tensor:
@@ -43,12 +49,7 @@ def input_patches(
     else:
         windows = windows.clone(memory_format=torch.contiguous_format)
     groups = getattr(layer, "groups", 1)
-    width = (
-        layer.in_features
-        if isinstance(layer, nn.Linear)
-        else layer.in_channels * math.prod(layer.kernel_size)
-    )
-    return windows.reshape(count, groups, width // groups).transpose(0, 1)
+    return windows.reshape(count, groups, filter_width(layer)).transpose(0, 1)
 
 
 def _windows(layer: nn.Conv1d | nn.Conv2d | nn.Conv3d, x: Tensor) -> Tensor:

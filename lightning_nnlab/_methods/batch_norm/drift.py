@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from lightning_nnlab._torch.devices import in_float64
+from lightning_nnlab._torch.devices import in_float64, wide_dtype
 from lightning_nnlab._torch.internals import BatchNorm
 
 
@@ -36,7 +36,7 @@ def sample_moments(x: Tensor, centre: Tensor) -> Tensor:
     """
     shape = (len(x), x.shape[1], -1)
     # About the running mean, a large mean does not cancel the variance in float32.
-    x = x.reshape(shape).to(torch.promote_types(x.dtype, torch.float32), copy=True)
+    x = x.reshape(shape).to(wide_dtype(x), copy=True)
     x.sub_(centre.to(x.dtype).to(x.device)[:, None])
     m, q = in_float64(torch.stack([x.mean(-1), x.square_().mean(-1)]))
     return torch.stack([torch.ones_like(m), m, q, m * m, q * q, m * q]).sum(1)
@@ -107,6 +107,5 @@ def batch_norm_drift(layer: Any, x: Tensor) -> Drift:
         raise ValueError(
             f"x must have shape (2 or more, {len(layer.running_mean)}, ...), got {tuple(x.shape)}"
         )
-    return drift_from_moments(
-        [(0.0, sample_moments(x.detach(), layer.running_mean))], layer.running_var, layer.eps
-    )
+    sums = sample_moments(x.detach(), layer.running_mean)
+    return drift_from_moments([(0.0, sums)], layer.running_var, layer.eps)

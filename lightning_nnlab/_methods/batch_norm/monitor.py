@@ -11,19 +11,14 @@ from torch import Tensor, nn
 
 from lightning_nnlab._lightning import loop, optimizers, other_callbacks, ranks, sharding
 from lightning_nnlab._lightning.sampled_monitor import SampledMonitor, SampledRun, SampledState
+from lightning_nnlab._methods.batch_norm import drift
 from lightning_nnlab._methods.batch_norm import findings as diagnose
-from lightning_nnlab._methods.batch_norm.drift import (
-    Drift,
-    drift_from_moments,
-    is_batch_norm,
-    sample_moments,
-    single_sample_gap,
-)
 from lightning_nnlab._report.charts import Panel
 from lightning_nnlab._torch.capture import Capture
 from lightning_nnlab._torch.checks import check_int, check_number
 from lightning_nnlab._torch.devices import in_float64
-from lightning_nnlab._torch.modules import Selector, full_tensor
+from lightning_nnlab._torch.modules import Selector
+from lightning_nnlab._torch.sharded import full_tensor
 
 _STATISTICS = {
     "running_mean": "running_mean",
@@ -91,7 +86,7 @@ class BatchNormMonitor(SampledMonitor):
         self.threshold = check_number("threshold", threshold, 0)
 
     def wants(self, layer: nn.Module) -> bool:
-        return is_batch_norm(layer)
+        return drift.is_batch_norm(layer)
 
     def watch(self, trainer: Trainer, capture: Capture, seen: dict[str, Any] | None = None) -> dict[str, Any]:
         seen = {} if seen is None else seen
@@ -107,7 +102,7 @@ class BatchNormMonitor(SampledMonitor):
             seen[name] = kept, [], diagnose.mode_of(layer)
         statistics, moments, _ = seen[name]
         if "running_mean" in statistics and x.numel():
-            moments.append(sample_moments(full_tensor(x), statistics["running_mean"]))
+            moments.append(drift.sample_moments(full_tensor(x), statistics["running_mean"]))
 
     def collect(self, seen: dict[Any, Any]) -> dict[str, Any]:
         return {
@@ -150,7 +145,7 @@ class BatchNormMonitor(SampledMonitor):
 
     def _note_batch_sizes(self, trainer: Trainer, parts: list[Any]) -> None:
         layers, batched = self.layers(trainer), set(self.state.batched)
-        for name, (_, moments, mode) in ((name, found) for part in parts for name, found in part.items()):
+        for name, (_, moments, mode) in _each_layer(parts):
             pooled = trainer.world_size > 1 and isinstance(layers[name], nn.SyncBatchNorm)
             if pooled or any(sums[0, 0] > 1 for sums in moments):
                 batched.add(name)
@@ -193,7 +188,7 @@ class BatchNormMonitor(SampledMonitor):
 
     def _pool(
         self, trainer: Trainer, parts: list[Any], clustered: bool
-    ) -> tuple[dict[str, Any], dict[str, Drift]]:
+    ) -> tuple[dict[str, Any], dict[str, drift.Drift]]:
         """Each layer's statistics on the first rank, which checkpoints hold, and its drift on the global batch."""
         layers = self.layers(trainer)
         statistics, drifts = {}, {}
@@ -204,7 +199,9 @@ class BatchNormMonitor(SampledMonitor):
                 (own["running_mean"] - first["running_mean"], x) for own, moments, _ in found for x in moments
             ]
             if sum(float(x[0, 0]) for _, x in batches) > 1:
-                drifts[name] = drift_from_moments(batches, first["running_var"], layers[name].eps, clustered)
+                drifts[name] = drift.drift_from_moments(
+                    batches, first["running_var"], layers[name].eps, clustered
+                )
         return statistics, drifts
 
     def _log(self, trainer: Trainer, profile: dict[str, dict[str, float]]) -> None:
@@ -219,16 +216,16 @@ class BatchNormMonitor(SampledMonitor):
                 layers.update({f"{key}/{name}": value for name, value in list(values.items())[::stride]})
         self.log_scalars(trainer, summary, layers)
 
-    def _judge(self, trainer: Trainer, parts: list[Any], drifts: dict[str, Drift], data: str) -> None:
+    def _judge(self, trainer: Trainer, parts: list[Any], drifts: dict[str, drift.Drift], data: str) -> None:
         layers, gaps = self.layers(trainer), self.state.gaps
         broken: dict[str, None] = {}
-        for name, (statistics, moments, _) in (
-            (name, found) for part in parts for name, found in part.items()
-        ):
+        for name, (statistics, moments, _) in _each_layer(parts):
             if not all(x.isfinite().all() for x in statistics.values()):
                 broken[name] = None
             elif name in gaps:
-                new = [single_sample_gap(x, statistics["running_var"], layers[name].eps) for x in moments]
+                new = [
+                    drift.single_sample_gap(x, statistics["running_var"], layers[name].eps) for x in moments
+                ]
                 gaps[name] = [*gaps[name], *new][-_GAPS_KEPT:]
         self.report("non_finite", diagnose.non_finite(list(broken)), warn=True)
         self.report("batch_size_one", single := diagnose.batch_size_one(gaps, self.threshold))
@@ -250,9 +247,7 @@ class BatchNormMonitor(SampledMonitor):
         axis = "BatchNorm layer, in the order of the forward pass"
 
         def panel(title: str, lines: dict[str, str], log: bool = False) -> Panel:
-            values = {
-                label: [profile.get(key, {}).get(x, math.nan) for x in order] for label, key in lines.items()
-            }
+            values = {x: [profile.get(key, {}).get(at, math.nan) for at in order] for x, key in lines.items()}
             return Panel(title, axis, range(1, len(order) + 1), values, False, log)
 
         panels = [
@@ -262,6 +257,10 @@ class BatchNormMonitor(SampledMonitor):
             panel("Shift", {"beta": "beta"}),
         ]
         self.log_chart(trainer, "depth", lambda: panels if order else [])
+
+
+def _each_layer(parts: list[Any]) -> list[tuple[str, Any]]:
+    return [item for part in parts for item in part.items()]
 
 
 def _size(key: str, values: Tensor) -> Tensor:

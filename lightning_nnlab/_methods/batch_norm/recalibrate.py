@@ -17,10 +17,11 @@ from lightning_nnlab._torch.batch_norm import has_statistics, unfrozen, write_st
 from lightning_nnlab._torch.batches import cloned
 from lightning_nnlab._torch.checks import check_bool, check_number
 from lightning_nnlab._torch.feeding import Forward
-from lightning_nnlab._torch.modules import Selector, full_tensor, listing, select
+from lightning_nnlab._torch.modules import Selector, listing, select
 from lightning_nnlab._torch.moments import Moments, moments, pooled, quick_moments
 from lightning_nnlab._torch.passes import CACHE_MB, Passes, Stop, hold, in_evaluation, pacing, padding
 from lightning_nnlab._torch.ranks import run_on_all_ranks
+from lightning_nnlab._torch.sharded import full_tensor
 
 Layers = Mapping[str, Any]
 _MAX_SWEEPS = 60
@@ -78,9 +79,8 @@ def recalibrate_batch_norm(
     forward = forward or feeding.default_forward(model)
     moved = replace_statistics_(live, measure(model, live, batches, forward, exact, sync, memory))
     if missed := [name for name in live if name not in moved]:
-        warnings.warn(
-            f"{listing(missed)} did not run in eval mode, and kept the old statistics", stacklevel=2
-        )
+        message = f"{listing(missed)} did not run in eval mode, and kept the old statistics"
+        warnings.warn(message, stacklevel=2)
     return moved
 
 
@@ -153,9 +153,8 @@ def _layer_by_layer(layers: Layers, passes: Passes) -> dict[str, Moments]:
             _check(name, layer, new)
         old = found.get(name, new)
         share = step if len(by_round[name]) > 1 else 1.0
-        found[name] = Moments(
-            new.values, old.mean.lerp(new.mean, share), old.variance.lerp(new.variance, share)
-        )
+        mean, variance = old.mean.lerp(new.mean, share), old.variance.lerp(new.variance, share)
+        found[name] = Moments(new.values, mean, variance)
         write_statistics(layer, found[name])
         return _distance(old, new, layer.eps)
 
@@ -190,9 +189,7 @@ def _one_pass(
 ) -> dict[str, Moments]:
     seen: dict[str, list[Moments]] = defaultdict(list)
     calls: list[str] = []
-    route: list[str] | None = (
-        None  # the first batch's calls, if they meet each layer once: later ones stop there
-    )
+    route: list[str] | None = None  # the first batch's calls, if it meets each layer once
     rest = (batch for batch in batches if batch is not None)
     first = hold(islice(rest, 1), sync)
     forward, lockstep = pacing(model, layers.values(), first, forward, sync)

@@ -12,16 +12,12 @@ from pytorch_lightning import LightningModule, Trainer
 from lightning_nnlab._lightning import dry_run, extra_hooks, loop, ranks, sharding
 from lightning_nnlab._lightning.callback import NNLabCallback, Run, State
 from lightning_nnlab._lightning.data import refetch
-from lightning_nnlab._methods.batch_norm.recalibrate import (
-    NoStatistics,
-    measure,
-    replace_statistics_,
-    tracking_layers,
-)
+from lightning_nnlab._methods.batch_norm import recalibrate
 from lightning_nnlab._torch.batch_norm import is_updated
 from lightning_nnlab._torch.checks import check_bool, check_int
+from lightning_nnlab._torch.devices import l2_norm
 from lightning_nnlab._torch.feeding import Forward
-from lightning_nnlab._torch.modules import Selector, check_selector, listing
+from lightning_nnlab._torch.modules import Selector, check_selector, has_values, listing
 from lightning_nnlab._torch.moments import Moments
 
 _ONE_PASS_BATCH = 32
@@ -92,7 +88,7 @@ class RecalibrateBatchNorm(NNLabCallback):
         return list(self.results().comparisons)
 
     def before_training(self, trainer: Trainer) -> None:
-        tracking_layers(trainer.lightning_module, self.modules)
+        recalibrate.tracking_layers(trainer.lightning_module, self.modules)
         if reason := dry_run.obstacle(trainer):
             self.cannot_work(reason)
 
@@ -100,7 +96,8 @@ class RecalibrateBatchNorm(NNLabCallback):
         if self.compare is not None and not trainer.enable_validation:
             self.cannot_work(f"compare={self.compare!r} needs validation, and this fit has none")
         self.run.recent = refetch.Recent(math.ceil(self.num_samples / trainer.world_size))
-        self.run.layers, self.run.idle = tracking_layers(trainer.lightning_module, self.modules), True
+        self.run.layers = recalibrate.tracking_layers(trainer.lightning_module, self.modules)
+        self.run.idle = True
         if self.state.frozen is None:
             self._note_frozen()
         for extra_hook in (
@@ -213,14 +210,16 @@ class RecalibrateBatchNorm(NNLabCallback):
 
         def work(forward: Forward) -> dict[str, Moments]:
             run = forward if sources is not None else lambda batch: forward(self.run.recent.on_device(batch))
-            return measure(trainer.lightning_module, layers, batches, run, bool(exact), sync=True)
+            return recalibrate.measure(trainer.lightning_module, layers, batches, run, bool(exact), sync=True)
 
         try:
-            found = dry_run.without_autograd(trainer, sources is None, work, (NoStatistics,))
-        except NoStatistics as error:
+            found = dry_run.without_autograd(trainer, sources is None, work, (recalibrate.NoStatistics,))
+        except recalibrate.NoStatistics as error:
             self.warn(f"the statistics are left as they are: {error}", "unusable")
             return False
-        moved = ranks.gather(trainer, replace_statistics_(layers, found))[0]  # the old ones differ by rank
+        moved = ranks.gather(trainer, recalibrate.replace_statistics_(layers, found))[
+            0
+        ]  # the old ones differ by rank
         if missed := [name for name in layers if name not in moved]:
             self.warn(f"{listing(missed)} did not run, and kept the old statistics", "missed")
         self.run.fingerprint = _fingerprint(trainer)
@@ -233,16 +232,7 @@ def _fingerprint(trainer: Trainer) -> list[float]:
     """Changes with any weight or buffer on this rank, whoever changed it."""
     sharding.reshard(trainer)
     model = trainer.lightning_module
-    tensors = [
-        getattr(x, "to_local", x.detach)()
-        for x in (*model.parameters(), *model.buffers())
-        if not torch.nn.parameter.is_lazy(x)
-    ]
-    norms = [
-        torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)).to(
-            model.device, torch.float32
-        )
-        for x in tensors
-        if x.is_floating_point() and x.untyped_storage().size()
-    ]
+    tensors = [x for x in (*model.parameters(), *model.buffers()) if has_values(x)]
+    tensors = [getattr(x, "to_local", x.detach)() for x in tensors]
+    norms = [l2_norm(x).to(model.device, torch.float32) for x in tensors if x.untyped_storage().size()]
     return torch.stack(norms).tolist()

@@ -16,6 +16,7 @@ from lightning_nnlab._torch.random_state import borrowed_rng
 from lightning_nnlab._torch.snapshot import Snapshot
 
 _SCANNED_SAMPLES = 2048
+_COUNT_NAMES = ("num_classes", "n_classes", "num_labels")
 
 
 def count(trainer: Trainer, target: Callable[[int], batch_fields.Field], ignore_index: int) -> int | None:
@@ -37,17 +38,11 @@ def head_width(trainer: Trainer) -> int:
 def declared(trainer: Trainer) -> int | None:
     """The count that the datasets, the datamodule or the module state."""
     module = trainer.lightning_module
-    data = [
-        part for x in loop.train_loaders(trainer) for part in datasets.nested(getattr(x, "dataset", None))
-    ]
+    data = datasets.in_training(trainer)
     configs = [getattr(layer, "config", None) for layer in module.modules() if hasattr(layer, "num_labels")]
     for holders in (data, [loop.datamodule(trainer)], [module, module.hparams, *configs]):
-        counts = [
-            getattr(x, name, None) for x in holders for name in ("num_classes", "n_classes", "num_labels")
-        ]
-        counts += [
-            len(names) for x in holders if isinstance(names := getattr(x, "classes", None), (list, tuple))
-        ]
+        counts = [getattr(x, name, None) for x in holders for name in _COUNT_NAMES]
+        counts += [len(y) for x in holders if isinstance(y := getattr(x, "classes", 0), (list, tuple))]
         if known := [int(count) for count in counts if isinstance(count, Integral)]:
             return max(2, *known)
     return None

@@ -103,18 +103,15 @@ def corrupt_labels(
     if not labels.numel():
         return labels.clone()
     values = labels.cpu().long().reshape(len(labels), -1).numpy()
-    classes = corruption.num_classes or max(
-        2, int(values.max(where=corruption.counted(values), initial=0)) + 1
-    )
+    largest = int(values.max(where=corruption.counted(values), initial=0))
+    classes = corruption.num_classes or max(2, largest + 1)
     draws = corruption.draws(ids.cpu().long().numpy(), check_int("seed", seed), values.shape[1])
     return torch.from_numpy(corruption(values, draws, classes)).to(labels).view(labels.shape)
 
 
 def _checked_matrix(kind: Any) -> NDArray[np.float64]:
     try:
-        matrix = torch.as_tensor(
-            kind.cpu() if isinstance(kind, Tensor) else kind, dtype=torch.float64
-        ).numpy()
+        matrix = np.array(kind.tolist() if isinstance(kind, Tensor) else kind, dtype=np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"kind must be a name or a square matrix of probabilities, got {kind!r}") from error
     if matrix.ndim != 2 or not 2 <= matrix.shape[0] == matrix.shape[1]:

@@ -168,11 +168,8 @@ class EpochBuffer:
     def _compress(self) -> None:
         if not self._raw:
             return
-        (ids, logits, labels, marks, times), self._raw, self._raw_elements = (
-            zip(*self._raw, strict=True),
-            [],
-            0,
-        )
+        ids, logits, labels, marks, times = zip(*self._raw, strict=True)
+        self._raw, self._raw_elements = [], 0
         sizes = torch.tensor([len(part) for part in ids])
         table = {
             "ids": torch.cat(ids).long(),
@@ -183,9 +180,7 @@ class EpochBuffer:
             table["marks"] = torch.zeros(len(table["ids"]), dtype=torch.bool)
         else:
             pairs = zip(marks, ids, strict=True)
-            table["marks"] = torch.cat(
-                [torch.zeros_like(x) if part is None else part for part, x in pairs]
-            ).bool()
+            table["marks"] = torch.cat([torch.zeros_like(x) if y is None else y for y, x in pairs]).bool()
         joined, whole = (
             torch.cat(logits),
             probabilities.fits_whole(max(self.expected_samples, len(self)), self.classes),

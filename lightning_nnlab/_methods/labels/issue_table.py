@@ -51,6 +51,9 @@ class Roster(NamedTuple):
     positions: Tensor | None
     """Theirs in the dataset, if a sampler draws from only a part of it."""
 
+    def rows(self) -> Tensor:
+        return torch.arange(len(self.keys)) if self.positions is None else self.positions
+
 
 def rosters(loaders: Sequence[Any], labelled: Sequence[int], keys: datasets.SampleKeys) -> list[Roster]:
     """The samples of the loaders at the positions `labelled`. None at all if one is a stream."""
@@ -91,9 +94,7 @@ def files(rosters: Sequence[Roster], loaders: Sequence[Any]) -> list[str] | None
         return np.array([os.fspath(x[0]) for x in datasets.file_list(leaf) or [("",)] * len(leaf)], object)
 
     parts = zip((datasets.per_sample(x, of_leaf) for x in data), rosters, strict=True)
-    return [
-        path for paths, x in parts for path in (paths if x.positions is None else paths[x.positions.numpy()])
-    ]
+    return [path for paths, x in parts for path in paths[x.rows().numpy()]]
 
 
 def issues(
@@ -102,24 +103,16 @@ def issues(
     index = keys = listed(tracker, rosters)
     order = ranking(tracker, keys)
     if rosters:
-        index = torch.cat(
-            [torch.arange(len(x.keys)) if x.positions is None else x.positions for x in rosters]
-        )
+        index = torch.cat([x.rows() for x in rosters])
     loader = None
     if len(rosters) > 1:
         loader = torch.cat([torch.full_like(x.keys, x.loader) for x in rosters])[order]
     keys, index = keys[order], index[order]
     score, suggested, flagged, _ = tracker.scores(keys)
-    return LabelIssues(
-        index,
-        tracker.column("labels", keys).long(),
-        suggested,
-        score,
-        flagged,
-        None if paths is None else [paths[row] for row in order.numpy()],
-        [names.get(key, "") for key in keys.tolist()] if names else None,
-        loader,
-    )
+    files = None if paths is None else [paths[row] for row in order.numpy()]
+    ids = [names.get(key, "") for key in keys.tolist()] if names else None
+    given = tracker.column("labels", keys).long()
+    return LabelIssues(index, given, suggested, score, flagged, files, ids, loader)
 
 
 def write_csv(table: LabelIssues, path: str) -> None:
@@ -133,9 +126,7 @@ def write_csv(table: LabelIssues, path: str) -> None:
             columns = {name: column for name, column in table._asdict().items() if column is not None}
             writer.writerow(columns)
             for start in range(0, len(table.index), _ROWS_AT_ONCE):
-                cells = (
-                    _cells(name, column[start : start + _ROWS_AT_ONCE]) for name, column in columns.items()
-                )
+                cells = (_cells(name, x[start : start + _ROWS_AT_ONCE]) for name, x in columns.items())
                 writer.writerows(zip(*cells, strict=True))
         system.mv(draft, target)
     finally:

@@ -18,11 +18,7 @@ def scalars(
 ) -> dict[str, float]:
     """The summary tags for the samples `keys`. A share of nothing is left out."""
     flagged, seen = tracker.column("flagged", keys), tracker.column("labels", keys) >= 0
-    values = {
-        "separation": summary.separation,
-        "memorized": summary.memorized,
-        "forgotten": summary.forgotten,
-    }
+    values = {name: value for name, value in summary._asdict().items() if name != "noise_rate"}
     if not math.isnan(summary.noise_rate):
         values["noise_rate"] = _share(flagged, seen)
     if injected:
@@ -82,8 +78,5 @@ def findings(
 
 def non_finite(count: int) -> Finding | None:
     evidence = f"NaN or infinite for {count:,} samples in the last epoch, which were left out"
-    return (
-        Finding("non_finite", "logits", evidence, "lower the learning rate, or check the inputs")
-        if count
-        else None
-    )
+    remedy = "lower the learning rate, or check the inputs"
+    return Finding("non_finite", "logits", evidence, remedy) if count else None

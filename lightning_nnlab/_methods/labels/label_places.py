@@ -25,14 +25,11 @@ class LabelPlaces:
         known = self._places.get(part.loader)
         if part.loader in self._reasons or (known is not None and not isinstance(known, batch_fields.Guess)):
             return known
-        target, head = (
-            self._tap.field_in(part.loader, self._target),
-            class_count.head_width(self._tap.trainer),
-        )
+        target = self._tap.field_in(part.loader, self._target)
+        head = class_count.head_width(self._tap.trainer)
         try:
-            self._places[part.loader] = place = batch_fields.find_labels(
-                part.original, target, part.positions(), head
-            )
+            place = batch_fields.find_labels(part.original, target, part.positions(), head)
+            self._places[part.loader] = place
         except batch_fields.NoLabels as error:
             self._reasons[part.loader] = str(error)
             return None

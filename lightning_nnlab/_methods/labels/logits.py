@@ -181,9 +181,8 @@ class Probe:
             for candidate in self._latest[1] if name else ():
                 candidate.site = Site(name, path, call, candidate.site.tail)
             return
-        ends = (
-            [self.site.tail] if self.site else [True, False] if value.ndim and len(value) > count else [False]
-        )
+        has_more_rows = value.ndim and len(value) > count
+        ends = [self.site.tail] if self.site else [True, False] if has_more_rows else [False]
         with unobserved():
             new = [_Candidate(Site(name, path, call, end), _rows(value, count, end).clone()) for end in ends]  # type: ignore[union-attr]
         for candidate in new:

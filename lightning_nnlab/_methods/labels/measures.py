@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_nnlab._methods.labels.probabilities import two_sided
 from lightning_nnlab._torch.checks import check_int, check_number
+from lightning_nnlab._torch.devices import wide_dtype
 from lightning_nnlab._torch.random_state import borrowed_rng, keyed_generator
 
 
@@ -74,7 +75,7 @@ def evaluating(model: object) -> ExitStack:
 def _search(
     model: Callable[[Tensor], Tensor], x: Tensor, radius: float, steps: int, generator: torch.Generator
 ) -> float:
-    shift = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+    shift = torch.zeros_like(x, dtype=wide_dtype(x))
     logits = _logits(model(moved := x.clone().requires_grad_()), len(x))
     if not logits.isfinite().all():
         return torch.nan
@@ -130,15 +131,10 @@ def loss_sensitivity(
             f"labels must be {len(inputs)} class indices, got {labels.dtype} {tuple(labels.shape)}"
         )
     size = len(inputs) if batch_size is None else check_int("batch_size", batch_size, 1)
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        borrowed_rng("sensitivity", check_int("seed", seed)),
-    ):
+    check_int("seed", seed)
+    with torch.inference_mode(False), torch.enable_grad(), borrowed_rng("sensitivity", int(seed)):
         x, labels = inputs.detach().clone().requires_grad_(), labels.long().clone()
-        weights = {
-            name: p.detach().requires_grad_() for name, p in model.named_parameters() if p.requires_grad
-        }
+        weights = {k: p.detach().requires_grad_() for k, p in model.named_parameters() if p.requires_grad}
         if not weights:
             raise ValueError("model has no trainable parameters")
 
@@ -172,4 +168,4 @@ def _logits(output: object, rows: int) -> Tensor:
     if not isinstance(output, Tensor) or output.ndim not in (1, 2) or len(output) != rows:
         got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise ValueError(f"model must return logits of shape ({rows}, classes), got {got}")
-    return two_sided(output.to(torch.promote_types(output.dtype, torch.float32)))
+    return two_sided(output.to(wide_dtype(output)))

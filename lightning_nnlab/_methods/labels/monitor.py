@@ -134,10 +134,8 @@ class MemorizationMonitor(CriticalSamples):
         visits = self.state.tracker.visits
         visits.expected_samples = max(visits.expected_samples, *ranks.gather(trainer, sum(counts)))
         # Whoever monitors these may look before the first epoch has ended.
-        for name, value in self.state.logged.items():
-            trainer.callback_metrics.setdefault(
-                f"{self.group}/{name}", torch.tensor(value, dtype=torch.float32)
-            )
+        for tag, value in logs.as_metrics(self.state.logged).items():
+            trainer.callback_metrics.setdefault(f"{self.group}/{tag}", value)
         with self._watching():
             arguments = self.state.sites, self.logits, self.target, self.sample_id, self.guard
             self.run.watch = label_watch.LabelWatch(trainer.lightning_module, self.run.tap, *arguments)

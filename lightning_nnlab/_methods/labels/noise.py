@@ -12,17 +12,10 @@ from pytorch_lightning import Trainer
 from lightning_nnlab._lightning import ranks
 from lightning_nnlab._lightning.callback import NNLabCallback, Run
 from lightning_nnlab._lightning.data import batch_fields, loader_tap
-from lightning_nnlab._methods.labels import class_count
+from lightning_nnlab._methods.labels import class_count, noise_record
 from lightning_nnlab._methods.labels.corruption import Corruption, Kind
 from lightning_nnlab._methods.labels.label_places import LabelPlaces
-from lightning_nnlab._methods.labels.noise_record import (
-    NO_ROWS,
-    CorruptedLabels,
-    NoiseRecord,
-    NoiseState,
-    as_columns,
-    merged,
-)
+from lightning_nnlab._methods.labels.noise_record import CorruptedLabels, NoiseRecord, NoiseState
 from lightning_nnlab._torch.batches import Integers
 from lightning_nnlab._torch.checks import check_int
 
@@ -93,10 +86,10 @@ class LabelNoise(NNLabCallback):
         On several ranks it covers them all once the fit has ended.
         """
         self._record.settle(self.state)
-        return as_columns(self.results().corrupted)
+        return noise_record.as_columns(self.results().corrupted)
 
     def prepare(self, trainer: Trainer) -> None:
-        self.state.corrupted = NO_ROWS.clone()  # positions may differ in this fit's data
+        self.state.corrupted = noise_record.NO_ROWS.clone()  # positions may differ in this fit's data
         self._record = NoiseRecord(self._corruption.counted)
         self.cleanup.callback(lambda: self._record.settle(self.state))
         self.run.tap = self.cleanup.enter_context(loader_tap.tap(trainer, partial(self._edit, trainer)))
@@ -123,7 +116,7 @@ class LabelNoise(NNLabCallback):
     def merge_ranks(self, trainer: Trainer) -> None:
         self._record.settle(self.state)
         if trainer.world_size > 1:
-            self.state.corrupted = merged(ranks.gather(trainer, self.state.corrupted))
+            self.state.corrupted = noise_record.merged(ranks.gather(trainer, self.state.corrupted))
 
     def _edit(self, trainer: Trainer, part: loader_tap.Samples) -> None:
         try:

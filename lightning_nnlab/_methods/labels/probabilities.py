@@ -45,9 +45,8 @@ def chunks(rows: int, width: int) -> Iterator[slice]:
 
 def two_sided(logits: Tensor) -> Tensor:
     """Logits `(n, classes)`. One logit for each sample, as binary losses take it, becomes two."""
-    return (
-        torch.nn.functional.pad(logits.reshape(-1, 1), (1, 0)) if logits.shape[1:] in ((), (1,)) else logits
-    )
+    is_single = logits.shape[1:] in ((), (1,))
+    return torch.nn.functional.pad(logits.reshape(-1, 1), (1, 0)) if is_single else logits
 
 
 def check_batch(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

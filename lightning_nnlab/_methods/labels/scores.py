@@ -10,13 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_nnlab._methods.labels.probabilities import (
-    ClassProbabilities,
-    check_batch,
-    chunks,
-    fits_whole,
-    from_logits,
-)
+from lightning_nnlab._methods.labels import probabilities
+from lightning_nnlab._methods.labels.probabilities import ClassProbabilities, chunks
 
 _FIT_ELEMENTS = 2**19
 _SAMPLES_PER_CLASS = 15
@@ -59,12 +54,12 @@ def score_labels(logits: Tensor, labels: Tensor) -> LabelScores:
     >>> bool(verdict.flagged[:30].all()), int(verdict.flagged.sum()), bool((verdict.suggested == true).all())
     (True, 30, True)
     """
-    logits, labels = (x.cpu() for x in check_batch(logits, labels))
+    logits, labels = (x.cpu() for x in probabilities.check_batch(logits, labels))
     if ((labels < 0) | (labels >= logits.shape[1])).any():
         raise ValueError(
             f"labels must be in [0, {logits.shape[1] - 1}], got {labels.min()} to {labels.max()}"
         )
-    predicted = from_logits(logits, labels, whole=fits_whole(*logits.shape))
+    predicted = probabilities.from_logits(logits, labels, whole=probabilities.fits_whole(*logits.shape))
     if predicted.log_p.isnan().any():
         raise ValueError("logits must not hold NaN or +inf")
     return score_probabilities(predicted, labels)
@@ -79,15 +74,13 @@ def score_probabilities(predicted: ClassProbabilities, labels: Tensor) -> LabelS
         part, given = predicted.rows(at), labels[at].long()
         log_p = part.log_p.float()
         if classes is None:
-            blind = informed = ClassProbabilities(
-                2 * _SHARPEN * log_p, part.classes
-            )  # about as sharp as the refit
+            # About as sharp as the refit.
+            blind = informed = ClassProbabilities(2 * _SHARPEN * log_p, part.classes)
         else:
             density = torch.addmm(classes.bias, log_p, classes.weight)
             blind = ClassProbabilities(density + classes.log_sizes, None)
-            informed = ClassProbabilities(
-                density.add_(classes.log_joint[given]).add_(log_p, alpha=_SHARPEN), None
-            )
+            density.add_(classes.log_joint[given]).add_(log_p, alpha=_SHARPEN)
+            informed = ClassProbabilities(density, None)
         own, other, rival[at] = informed.contest(given)
         score[at] = other - own
         best, slots = blind.log_p.max(1, keepdim=True)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from lightning_nnlab._methods.labels import probabilities
 from lightning_nnlab._methods.labels.epoch_buffer import EpochBuffer, Table, passes, shorten, take
-from lightning_nnlab._methods.labels.probabilities import ClassProbabilities
 from lightning_nnlab._methods.labels.scores import LabelScores, score_probabilities
 
 _POWER = 8  # an epoch whose separation is a tenth lower counts 0.43 times as much
@@ -151,9 +150,8 @@ class SampleTracker:
         visits, margin, confidence, forgetting, learned = self._columns(
             ids, visits=0, margin=0, confidence=0, forgetting_events=0, first_learned=-1
         )
-        return SampleDynamics(
-            visits.long(), margin / visits, confidence / visits, forgetting.long(), learned.long()
-        )
+        means = margin / visits, confidence / visits
+        return SampleDynamics(visits.long(), *means, forgetting.long(), learned.long())
 
     def column(self, name: str, ids: Tensor | None = None) -> Tensor:
         """The latest `"labels"`, `"score"`, `"flagged"`, `"correct"` or `"marks"`: -1, NaN or False if none."""
@@ -243,16 +241,13 @@ class SampleTracker:
             table["weight"][here] = before + weight
             old, new = take(table, here)[0], take(seen, order[at])[0]
             if old.classes is not None and new.classes is not None:
-                old = ClassProbabilities(
-                    old.log_p, torch.where(visits[at, None] == 0, new.classes, old.classes)
-                )
+                old = old._replace(classes=torch.where(visits[at, None] == 0, new.classes, old.classes))
             table["log_p"][here], classes = probabilities.mixed(old, new, weight / (before + weight))
             if classes is not None:
                 table["classes"][here] = classes
             learned = table["first_learned"][here]
-            table["first_learned"][here] = learned.masked_fill_(
-                correct[at] & (learned < 0), min(epoch, 2**15 - 1)
-            )
+            learned.masked_fill_(correct[at] & (learned < 0), min(epoch, 2**15 - 1))
+            table["first_learned"][here] = learned
         forgotten, flagged = table["correct"][rows] & ~correct, table["flagged"][rows]
         table["forgetting_events"].index_add_(0, rows, forgotten.short())
         table["correct"][rows], table["visits"][rows] = correct, visits.add_(1)
@@ -260,9 +255,8 @@ class SampleTracker:
         suspects = int(flagged.count_nonzero())
         memorized = int((correct & flagged).count_nonzero()) / max(1, suspects)
         accuracy = int((correct & ~flagged).count_nonzero()) / max(1, len(rows) - suspects)
-        matters = min(
-            1.0, max(0.0, (suspects - 2) / len(rows) / NOTABLE - 1)
-        )  # a few flags must not swing it
+        # A few flags must not swing it.
+        matters = min(1.0, max(0.0, (suspects - 2) / len(rows) / NOTABLE - 1))
         forgot = int(forgotten.count_nonzero()) / len(rows)
         return EpochSummary(math.nan, memorized, accuracy - matters * memorized, forgot)
 

@@ -96,9 +96,7 @@ def _blank(layer: nn.Module, device: str) -> nn.Module:
         return nn.Parameter(torch.zeros(parameter.shape, dtype=dtype, device=device))
 
     blank = object.__new__(type(layer))
-    vars(blank).update(
-        {key: detached(value) for key, value in vars(layer).items() if key != "_is_hf_initialized"}
-    )
+    vars(blank).update({key: detached(x) for key, x in vars(layer).items() if key != "_is_hf_initialized"})
     for table, copied in zip(MODULE_TABLES, (empty, detached, lambda x: _blank(x, "meta")), strict=True):
         vars(blank)[table] = {key: None if x is None else copied(x) for key, x in vars(layer)[table].items()}
     return blank

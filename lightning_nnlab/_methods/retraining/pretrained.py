@@ -6,17 +6,11 @@ what it built, so pretrained layers are kept. A mistake in that direction costs 
 
 from torch import nn
 
-from lightning_nnlab._torch.modules import Layers, Visit, full_tensor, has_values, is_installed, named_layers
+from lightning_nnlab._torch.modules import Layers, Visit, has_values, is_installed, named_layers
+from lightning_nnlab._torch.sharded import full_tensor
 from lightning_nnlab._torch.trained import looks_trained
 
-_FRAMEWORKS = {
-    "torch",
-    "torchmetrics",
-    "lightning",
-    "pytorch_lightning",
-    "lightning_fabric",
-    "lightning_nnlab",
-}
+_FRAMEWORKS = ("torch", "torchmetrics", "lightning", "pytorch_lightning", "lightning_fabric")
 _PRETRAINING_STEPS = 100_000  # ImageNet recipes take 375,000 or more
 
 
@@ -40,9 +34,8 @@ def pretrained_layers(
     # The test cannot see training in a small tensor or a normalisation layer. So the backbone is taken to be all
     # that comes before the first untrained weight after the last trained one.
     names = list(layers)
-    end = next(
-        (at for at in range(names.index(trained[-1]) + 1, len(names)) if names[at] in sizes), len(names)
-    )
+    later = range(names.index(trained[-1]) + 1, len(names))
+    end = next((at for at in later if names[at] in sizes), len(names))
     backbone = [sizes[name] for name in names[:end] if name in sizes]
     mostly_trained = sum(size if is_trained else -size for size, is_trained in backbone) > 0
     return names[:end] if mostly_trained else trained
@@ -61,5 +54,8 @@ def _comes_from_elsewhere(model: nn.Module, trained: list[nn.Module]) -> bool:
 
 def _is_a_librarys(kind: type) -> bool:
     """Whether this layer class was installed or downloaded, as timm's, torchvision's and Hugging Face's are."""
-    is_layer = issubclass(kind, nn.Module) and kind.__module__.partition(".")[0] not in _FRAMEWORKS
+    is_layer = issubclass(kind, nn.Module) and kind.__module__.partition(".")[0] not in (
+        *_FRAMEWORKS,
+        "lightning_nnlab",
+    )
     return is_layer and is_installed(kind)

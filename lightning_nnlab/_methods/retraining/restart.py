@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, final
 
-import torch
 from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 
@@ -15,7 +14,7 @@ from lightning_nnlab._lightning.data.arrival import Arrivals, DataRecord
 from lightning_nnlab._methods.retraining.pretrained import pretrained_layers
 from lightning_nnlab._torch.capture import eager
 from lightning_nnlab._torch.checks import check_choice, check_int
-from lightning_nnlab._torch.internals import BatchNorm, own_parameters
+from lightning_nnlab._torch.internals import BatchNorm
 from lightning_nnlab._torch.modules import Selector, check_selector, listing, named_layers, select
 
 _LONGEST_REFRESH = 100
@@ -207,13 +206,13 @@ class Restarting(NNLabCallback):
         sharding.reshard(trainer)
         changed = self.change(trainer, select(pl_module, self.modules))
         if kept := self.pretrained():
-            layers = named_layers(pl_module)
             weighted = [
-                x
-                for x in kept
-                if x in layers and any(map(torch.is_tensor, own_parameters(layers[x]).values()))
+                name for name, x in named_layers(pl_module).items() if any(True for _ in x.parameters(False))
             ]
-            self.note("pretrained", f"pretrained layers are left alone: {listing(weighted, 2)}")
+            self.note(
+                "pretrained",
+                f"pretrained layers are left alone: {listing([x for x in kept if x in weighted], 2)}",
+            )
         state.count, state.events = state.count + 1, [*state.events[-999:], loop.step(trainer)]
         self._reset_optimizers(trainer, pl_module, changed)
         if self._new_round:

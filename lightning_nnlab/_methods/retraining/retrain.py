@@ -19,8 +19,9 @@ from lightning_nnlab._torch.batches import Integers, cloned
 from lightning_nnlab._torch.checks import check_int, check_number
 from lightning_nnlab._torch.feeding import Forward
 from lightning_nnlab._torch.internals import own_parameters
-from lightning_nnlab._torch.modules import Selector, full_tensor, select
+from lightning_nnlab._torch.modules import Selector, select
 from lightning_nnlab._torch.random_state import borrowed_rng
+from lightning_nnlab._torch.sharded import full_tensor
 
 _UNMEASURED = 0.6  # what Ash & Adams keep in their online experiment
 
@@ -136,11 +137,8 @@ class Retrain(Restarting):
         losses = self.run.losses
         if (shrink := losses and retrain_rule.shrink_for_losses(*losses)) is None:
             shrink = _UNMEASURED
-            why = (
-                "are negative or not finite"
-                if losses
-                else "cannot be told apart, or there are too few of them"
-            )
+            why = "cannot be told apart, or there are too few of them"
+            why = "are negative or not finite" if losses else why
             self.warn(
                 f"the {'losses on ' * bool(losses)}old and new samples {why}, so it keeps a fixed {shrink} of the "
                 "weights. To choose that share yourself, use ShrinkAndPerturb"
@@ -148,17 +146,14 @@ class Retrain(Restarting):
         model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
         kept = set(self.pretrained())
         layers = {name: layer for name, layer in layers.items() if name not in kept}
-        retrain_rule.shrink_weights_(
-            model, layers, shrink, self.state.norms, optimizers.untrained(trainer), visit
-        )
+        spare = optimizers.untrained(trainer)
+        retrain_rule.shrink_weights_(model, layers, shrink, self.state.norms, spare, visit)
         self.state.shrinks = [*self.state.shrinks[-999:], shrink]
         self.log_scalars(
             trainer, {"shrink": shrink, **dict(zip(("loss_old", "loss_new"), losses or (), strict=False))}
         )
         # Biases are not shrunk, but their optimiser starts again with the rest.
-        return [
-            f"{name}.{key}".lstrip(".") for name, layer in layers.items() for key in own_parameters(layer)
-        ]
+        return [f"{name}.{key}".lstrip(".") for name, x in layers.items() for key in own_parameters(x)]
 
     def _redirect(self, trainer: Trainer, position: int) -> Integers | None:
         """Asked as an epoch's first batch is drawn, which is before `_look` has seen its data."""
@@ -175,8 +170,7 @@ class Retrain(Restarting):
             )
             return None
         served = np.arange(len(source.dataset))
-        left_out, repeated = retrain_rule.replacements(
-            old, new, self.new_weight, self.state.epoch + 1, self.seed
-        )
+        epoch = self.state.epoch + 1
+        left_out, repeated = retrain_rule.replacements(old, new, self.new_weight, epoch, self.seed)
         served[left_out] = repeated
         return served

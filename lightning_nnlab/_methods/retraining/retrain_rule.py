@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from lightning_nnlab._methods.retraining.shrink import SHRINK, interrupt_deferred, scale_and_add_
 from lightning_nnlab._torch.batches import Integers
+from lightning_nnlab._torch.devices import l2_norm
 from lightning_nnlab._torch.internals import BatchNorm
-from lightning_nnlab._torch.modules import Layers, Visit, each_parameter, full_tensor, leaf_layers
+from lightning_nnlab._torch.modules import Layers, Visit, each_parameter, leaf_layers
 from lightning_nnlab._torch.random_state import keyed_generator
+from lightning_nnlab._torch.sharded import full_tensor
 
 
 def shrink_for_losses(old: float, new: float) -> float | None:
@@ -64,8 +66,7 @@ def _weights(layers: Layers, visit: Visit) -> Iterator[tuple[str, nn.Module, Ten
 
 
 def _norm(weight: Tensor) -> float:
-    precise = torch.promote_types(weight.dtype, torch.float32)
-    return float(full_tensor(torch.linalg.vector_norm(weight.detach(), dtype=precise)))
+    return float(full_tensor(l2_norm(weight.detach())))
 
 
 def replacements(

@@ -13,16 +13,10 @@ from torch import Tensor, nn
 from lightning_nnlab._methods.retraining.fresh_weights import FreshValues
 from lightning_nnlab._methods.retraining.pretrained import pretrained_layers
 from lightning_nnlab._torch.checks import check_choice, check_int, check_number
-from lightning_nnlab._torch.modules import (
-    Layers,
-    Selector,
-    Visit,
-    full_tensor,
-    has_values,
-    laid_out_like,
-    select,
-)
+from lightning_nnlab._torch.devices import wide_dtype
+from lightning_nnlab._torch.modules import Layers, Selector, Visit, has_values, select
 from lightning_nnlab._torch.random_state import keyed_generator
+from lightning_nnlab._torch.sharded import full_tensor, laid_out_like
 
 Noise = Literal["init", "gaussian"] | Callable[..., Any]
 SHRINK, PERTURB = 0.3, 0.01  # the measurements are in docs/callbacks/shrink-and-perturb.md
@@ -84,9 +78,7 @@ def shrink_and_perturb_(
     kept = pretrained_layers(model, layers, fresh=False) if shrink is None and modules is None else []
     changed = shrink_layers_(model, layers, *usual, noise, seed, kept=set(kept), kept_perturb=perturb or 0.0)
     if not changed:
-        warnings.warn(
-            "every layer is pretrained, so none was shrunk. Pass shrink= to do so anyway", stacklevel=2
-        )
+        warnings.warn("every layer is pretrained, so none was shrunk. Pass shrink= to do so", stacklevel=2)
     return changed
 
 
@@ -135,13 +127,11 @@ def shrink_layers_(
                 term = drawn[key].mul_(perturb)
             else:
                 # No initialiser is known (a class token, say), so its own spread stands in for one.
-                scale = (
-                    1.0 if noise == "gaussian" else float(full_tensor(parameter).float().std(correction=0))
-                )
                 term = torch.randn(
                     parameter.shape, generator=keyed_generator(seed, path), dtype=torch.float32
                 )
-                term.mul_(perturb * scale)
+                spread = 1 if noise == "gaussian" else full_tensor(parameter).float().std(correction=0)
+                term.mul_(perturb * float(spread))
                 if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
                     term[layer.padding_idx] = 0  # that row gets no gradient, so noise would stay for good
             yield path, parameter, term
@@ -169,9 +159,7 @@ def shrink_layers_(
 
 @torch.no_grad()
 def scale_and_add_(parameter: Any, shrink: float, term: Tensor | None) -> None:
-    value = parameter.to(
-        torch.promote_types(parameter.dtype, torch.float32)
-    )  # half precision rounds only once
+    value = parameter.to(wide_dtype(parameter))  # half precision rounds only once
     if shrink:
         value.mul_(shrink)
     else:

@@ -102,12 +102,8 @@ class ShrinkAndPerturb(Restarting):
         kept, kept_perturb = set(self.pretrained()), 0.0 if self._chooses_perturb else self.perturb
         recipe = self.shrink, self.perturb, self.noise, seed
         changed = shrink_layers_(model, layers, *recipe, spare, visit, kept=kept, kept_perturb=kept_perturb)
-        frozen = [
-            name
-            for name, layer in layers.items()
-            if isinstance(layer, BatchNorm) and not layer.training and f"{name}.weight" in changed
-            if name not in kept
-        ]
+        norms = [name for name, x in layers.items() if isinstance(x, BatchNorm) and not x.training]
+        frozen = [name for name in norms if f"{name}.weight" in changed and name not in kept]
         if frozen and self.shrink < 1 and self._new_round:
             self.warn(
                 f"{listing(frozen)} are in eval mode, so their statistics will not follow the shrunk weights. "

@@ -233,9 +233,8 @@ class WarmStartMonitor(Monitor):
         subject = f"the round from step {self.state.arrivals[-1]}"
         if figures:
             broken = [subject] * any(map(math.isnan, figures))
-            self.report_layers(
-                "non_finite", broken, "the loss or gradient is not finite", "lower the learning rate"
-            )
+            evidence = "the loss or gradient is not finite"
+            self.report_layers("non_finite", broken, evidence, "lower the learning rate")
         self.report("warm_start", self._damage(trainer, subject, correlation))
 
     def _damage(self, trainer: Trainer, subject: str, correlation: float | None) -> Finding | None:
@@ -280,6 +279,5 @@ def _is_pretrained(trainer: Trainer, *, fresh: bool) -> bool:
     layers = [(name, x) for name, x in candidates(trainer, fresh=fresh).items() if isinstance(x, kinds)]
     tested: dict[str, nn.Module] = dict(layers[:: max(1, len(layers) // _TESTED_LAYERS)])
     visit = partial(sharding.editable, trainer)
-    return ranks.any_rank(
-        trainer, bool(pretrained_layers(trainer.lightning_module, tested, visit, fresh=fresh))
-    )
+    found = pretrained_layers(trainer.lightning_module, tested, visit, fresh=fresh)
+    return ranks.any_rank(trainer, bool(found))

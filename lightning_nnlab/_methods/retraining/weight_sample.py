@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nnlab._torch.devices import values_at
-from lightning_nnlab._torch.modules import Visit, each_parameter, full_tensor, named_layers
+from lightning_nnlab._torch.modules import Visit, each_parameter, named_layers
 from lightning_nnlab._torch.random_state import keyed_generator
+from lightning_nnlab._torch.sharded import full_tensor
 
 MAX_VALUES = 2**16
 
@@ -18,11 +19,8 @@ def quotas(model: nn.Module, visit: Visit = dict.items) -> dict[str, int]:
 
     Biases and normalisation scales are left out: scales near 1 among weights near 0 would pass for correlation.
     """
-    shapes = {
-        name: p.shape
-        for name, _, p in each_parameter(visit(named_layers(model)))
-        if p.requires_grad and p.is_floating_point()
-    }
+    found = each_parameter(visit(named_layers(model)))
+    shapes = {name: p.shape for name, _, p in found if p.requires_grad and p.is_floating_point()}
     sizes = {name: shape.numel() for name, shape in shapes.items() if len(shape) > 1}
     sizes = sizes or {name: shape.numel() for name, shape in shapes.items()}
     share = min(1.0, MAX_VALUES / max(1, sum(sizes.values())))
@@ -36,10 +34,10 @@ def sample(model: nn.Module, counts: Mapping[str, int], visit: Visit = dict.item
         if name in counts:
             weight = full_tensor(parameter)
             if counts[name] < weight.numel():
-                spots = torch.randint(
-                    weight.numel(), (counts[name],), generator=keyed_generator("sample", name)
+                generator = keyed_generator("sample", name)
+                weight = values_at(
+                    weight, torch.randint(weight.numel(), (counts[name],), generator=generator)
                 )
-                weight = values_at(weight, spots)
             values[name] = weight.flatten().to("cpu", torch.float32, copy=True)
     return {name: values[name] for name in counts if name in values}
 

@@ -26,9 +26,7 @@ def deepest(points: Sequence[SignalPoint]) -> SignalPoint:
 
 def undecided(points: Sequence[SignalPoint], threshold: float) -> list[SignalPoint]:
     """The activations that more samples may show to have too many dead units."""
-    return [
-        x for x in points if x.silent and len(x.dead) < threshold * x.units <= len(x.dead) + len(x.silent)
-    ]
+    return [x for x in points if len(x.dead) < threshold * x.units <= len(x.dead) + len(x.silent)]
 
 
 def of_units(points: Sequence[SignalPoint], threshold: float, min_samples: int) -> Findings:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_nnlab._torch import internals
-from lightning_nnlab._torch.modules import Selector, fsdp1_units, named_layers, select
+from lightning_nnlab._torch.devices import l2_norm
+from lightning_nnlab._torch.modules import Selector, named_layers, select
 from lightning_nnlab._torch.ranks import gather, world_size
+from lightning_nnlab._torch.sharded import fsdp1_units
 
 
 class Share(NamedTuple):
@@ -48,9 +50,7 @@ def gradient_shares(layers: Mapping[str, nn.Module], model: nn.Module) -> list[S
 @torch.no_grad()
 def _norms(tensors: list[Tensor]) -> list[float]:
     """In float32 or better, and with one wait for the device."""
-    norms = [
-        torch.linalg.vector_norm(x, dtype=torch.float32 if x.element_size() < 4 else None) for x in tensors
-    ]
+    norms = list(map(l2_norm, tensors))
     if len({norm.device for norm in norms}) == 1:
         return torch.stack(norms).tolist()
     return [float(norm) for norm in norms]

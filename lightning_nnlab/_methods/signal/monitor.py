@@ -201,9 +201,7 @@ class SignalMonitor(SampledMonitor):
         self.log_scalars(trainer, summary, detail)
         # A lookup table is one input among others, and its gradient says nothing of the depth below it.
         tables = nn.Embedding, nn.EmbeddingBag
-        trunk = {
-            name: norm for name, norm in by_depth.items() if not isinstance(self.run.all.get(name), tables)
-        }
+        trunk = {name: x for name, x in by_depth.items() if not isinstance(self.run.all.get(name), tables)}
         self._report(diagnose.of_gradient(norms, trunk))
 
     def _gradient_by_depth(self) -> list[tuple[SignalPoint, float]]:
@@ -237,9 +235,8 @@ class SignalMonitor(SampledMonitor):
             summary["branch_ratio"] = fmean(point.branch_ratio or 0.0 for point in sums)
             detail |= {f"branch_ratio/{point.name}": point.branch_ratio or 0.0 for point in _spread(sums)}
         for state in _UNIT_STATES if activations else ():
-            summary[state] = sum(len(getattr(x, state)) for x in activations) / sum(
-                x.units for x in activations
-            )
+            count = sum(len(getattr(x, state)) for x in activations)
+            summary[state] = count / sum(x.units for x in activations)
         # The picture has every layer and state. Each further tag would cost as much as reading a layer.
         detail |= {f"dead/{point.name}": _share(point, "dead") for point in _spread(activations)}
         self.log_scalars(trainer, summary, detail)
@@ -270,9 +267,7 @@ class SignalMonitor(SampledMonitor):
             lines = {state: ("activation", partial(_share, state=state)) for state in states}
             panels.append(panel("Share of each activation's units", lines, log=False))
         if "residual" in present:
-            panels.append(
-                panel("Branch / skip path", {"": ("residual", lambda x: x.branch_ratio)}, log=False)
-            )
+            panels.append(panel("Branch / skip path", {"": ("residual", lambda x: x.branch_ratio)}, False))
         return panels if points else []
 
 

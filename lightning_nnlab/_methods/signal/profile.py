@@ -11,12 +11,10 @@ from torch import nn
 from lightning_nnlab._methods.signal.readings import Reading, pool, signal_size
 from lightning_nnlab._methods.signal.trace import SignalTrace
 from lightning_nnlab._torch.batches import cloned
-from lightning_nnlab._torch.capture import eager, without_cudnn_dropout
+from lightning_nnlab._torch.capture import extra_pass
 from lightning_nnlab._torch.checks import check_int, check_number
 from lightning_nnlab._torch.feeding import Forward, check_batches, default_forward, unwrapped
 from lightning_nnlab._torch.modules import Selector, network_layers, select
-from lightning_nnlab._torch.random_state import borrowed_rng
-from lightning_nnlab._torch.snapshot import Snapshot
 
 _SATURATED = 0.9  # the share of a unit's values that must lie where its activation is flat
 _SUSPICIOUS = 0.1  # the share of `min_samples` after which a unit that has not fired is worth mentioning
@@ -86,14 +84,7 @@ def signal_profile(
     model = unwrapped(model)
     layers, selected, readings = network_layers(model), select(model, modules), list[Reading]()
     forward = forward or default_forward(model)
-    with (
-        Snapshot(model),
-        borrowed_rng(),
-        without_cudnn_dropout(model),
-        eager(),
-        torch.no_grad(),
-        np.errstate(all="ignore"),
-    ):
+    with extra_pass(model), torch.no_grad(), np.errstate(all="ignore"):
         for batch in batches:
             batch = cloned(batch)  # the model may open with an in-place layer
             with (trace := SignalTrace(layers, selected)).running():
@@ -123,8 +114,9 @@ def signal_points(
             if reading.kind == "residual":
                 more["branch_ratio"] = float(np.sqrt(values["branch"] / values["skip"]))
             elif reading.kind == "activation":
-                history[name] = _remember(reading, history.get(name), min_samples)
-                more = _judge(history[name], min_samples, dormant_below)
+                past = UnitHistory(**history[name]) if name in history else None
+                history[name] = (memory := _remember(reading, past, min_samples))._asdict()
+                more = _judge(memory, min_samples, dormant_below)
             where = name, reading.kind, reading.module, reading.source, reading.depth, len(values["mean"])
             points.append(SignalPoint(*where, *signal_size(reading), not values["broken"], **more))
     return points
@@ -141,30 +133,34 @@ def _name(reading: Reading, layers: Mapping[str, nn.Module]) -> str:
     return f"{reading.module}:{reading.op}".lstrip(":")
 
 
-def _remember(reading: Reading, past: dict[str, Any] | None, min_samples: int) -> dict[str, Any]:
+class UnitHistory(NamedTuple):
     """For each unit: the samples since it last fired, and its score and flat share over about `min_samples`."""
+
+    source: str
+    seen: int
+    off_for: torch.Tensor
+    averages: torch.Tensor
+
+
+def _remember(reading: Reading, past: UnitHistory | None, min_samples: int) -> UnitHistory:
     values = reading.values
     magnitude = np.where(np.isfinite(values["magnitude"]), values["magnitude"], 1.0)
     now = np.array([magnitude / (magnitude.mean() or 1.0), values.get("flat", 0 * magnitude)])
     seen, off_for = reading.samples, np.full(len(magnitude), reading.samples)
-    if past is not None and (past["source"], len(past["off_for"])) == (reading.source, len(magnitude)):
-        seen, off_for = seen + past["seen"], off_for + past["off_for"].cpu().numpy()
+    if past is not None and (past.source, len(past.off_for)) == (reading.source, len(magnitude)):
+        seen, off_for = seen + past.seen, off_for + past.off_for.cpu().numpy()
         weight = min(1.0, reading.samples / min(seen, min_samples))
-        now = weight * now + (1 - weight) * past["averages"].cpu().numpy()
-    return {
-        "source": reading.source,
-        "seen": seen,
-        "off_for": torch.from_numpy(off_for * (values["active"] == 0)),
-        "averages": torch.from_numpy(now.astype(np.float32)),
-    }
+        now = weight * now + (1 - weight) * past.averages.cpu().numpy()
+    off_for = off_for * (values["active"] == 0)
+    return UnitHistory(reading.source, seen, torch.from_numpy(off_for), torch.from_numpy(now).float())
 
 
-def _judge(memory: dict[str, Any], min_samples: int, dormant_below: float) -> dict[str, list[int]]:
-    off_for, (score, flat) = memory["off_for"].numpy(), memory["averages"].numpy()
+def _judge(memory: UnitHistory, min_samples: int, dormant_below: float) -> dict[str, list[int]]:
+    off_for, (score, flat) = memory.off_for.numpy(), memory.averages.numpy()
     dead = off_for >= min_samples
     masks = {
         "dead": dead,
-        "silent": ~dead & (off_for >= min(memory["seen"], _SUSPICIOUS * min_samples)),
+        "silent": ~dead & (off_for >= min(memory.seen, _SUSPICIOUS * min_samples)),
         "dormant": dead | (score <= dormant_below),
         "saturated": flat >= _SATURATED,
     }

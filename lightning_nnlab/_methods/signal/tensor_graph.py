@@ -73,10 +73,8 @@ class TensorGraph:
 
     def of(self, tensor: Tensor) -> Node:
         """The tensor's node. One not seen before is an input."""
-        for candidate in (
-            tensor,
-            internals.view_base(tensor),
-        ):  # an autograd.Function hands its inputs on as views
+        # An autograd.Function hands its inputs on as views.
+        for candidate in (tensor, internals.view_base(tensor)):
             entry = self._nodes.get(id(candidate))
             if entry and candidate is not None and entry[0]() is candidate and entry[1].shape == tensor.shape:
                 return entry[1]

@@ -8,22 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_nnlab._methods.signal import ops
+from lightning_nnlab._methods.signal import ops, readings
 from lightning_nnlab._methods.signal.layer_follower import Finish, LayerFollower, plain_tensors
-from lightning_nnlab._methods.signal.readings import (
-    Reading,
-    finished,
-    pool,
-    read_input,
-    read_output,
-    read_path,
-    reduce,
-)
+from lightning_nnlab._methods.signal.readings import Reading
 from lightning_nnlab._methods.signal.tensor_graph import Node, TensorGraph, UnitSource, carriers
 from lightning_nnlab._torch import internals
 from lightning_nnlab._torch.capture import Guard, unguarded, unobserved
 from lightning_nnlab._torch.internals import in_backward, in_transform
-from lightning_nnlab._torch.modules import full_tensor
+from lightning_nnlab._torch.sharded import full_tensor
 
 _MOST_HELD = 1 << 22  # values in subsamples that wait to be reduced
 _LEAVES_TORCH = frozenset({"item", "tolist", "numpy"})
@@ -90,13 +82,9 @@ class SignalTrace(LayerFollower):
     def readings(self) -> list[Reading]:
         """One for each point, in the order of the forward pass."""
         self._reduce()
-        kept = (
-            reading
-            for reading, hidden_if in self._readings
-            if hidden_if is None or self._feeding >> hidden_if & 1
-        )
+        kept = (x for x, hidden_if in self._readings if hidden_if is None or self._feeding >> hidden_if & 1)
         with np.errstate(all="ignore"):
-            return pool(map(finished, kept), same_batch=True)
+            return readings.pool(map(readings.finished, kept), same_batch=True)
 
     def unseen(self) -> list[str]:
         """Layers that ran fused, and hidden activations whose units could not be told from positions."""
@@ -186,7 +174,7 @@ class SignalTrace(LayerFollower):
         if axis is not None and (
             reading := self._open("layer", ops.label(op), carriers(parents)[0], outputs[0])
         ):
-            self._read(read_output, reading, tensor=outputs[0], axis=axis)
+            self._read(readings.read_output, reading, tensor=outputs[0], axis=axis)
             self._readings.append((reading, None))
         return True
 
@@ -197,14 +185,14 @@ class SignalTrace(LayerFollower):
         if reading and axis is not None:
             reading.curve = curve
             if not curve.is_relu:
-                self._read(read_input, reading, tensor=x, axis=axis)
+                self._read(readings.read_input, reading, tensor=x, axis=axis)
 
         def finish(y: Tensor) -> None:
             node = self._graph.activated(y, parent)
             if reading and axis is None:
                 self._without_units.append((f"{module}:{op}", node.number))
             elif reading and axis is not None:
-                self._read(read_output, reading, tensor=y, axis=axis)
+                self._read(readings.read_output, reading, tensor=y, axis=axis)
                 # What feeds no weights may be a probability, which should saturate, or a hinge loss.
                 in_model = len(self._stack) > 1 and parent.axis is not None
                 counts_anyway = in_model and curve.low == -ops.INF and not parent.is_difference
@@ -221,7 +209,7 @@ class SignalTrace(LayerFollower):
         reading, axis, position = node.gate
         reading.curve, node.gate, node.base = ops.Curve(off=reading.curve.gate_off), None, node.number
         node.is_fresh = True
-        self._read(read_output, reading, tensor=y, axis=axis)
+        self._read(readings.read_output, reading, tensor=y, axis=axis)
         self._readings[position] = reading, None
 
     def _sum(self, terms: list[Tensor], alpha: float) -> Finish | None:
@@ -233,12 +221,14 @@ class SignalTrace(LayerFollower):
         reading = None if axis is None else self._open("residual", "add", branch, terms[0])
         if reading:
             for path, index in (("skip", position), ("branch", 1 - position)):
-                self._read(read_path, reading, path, alpha if index else 1, tensor=terms[index], axis=axis)
+                self._read(
+                    readings.read_path, reading, path, alpha if index else 1, tensor=terms[index], axis=axis
+                )
 
         def finish(y: Tensor) -> None:
             self._graph.summed(y, skip, branch)
             if reading:
-                self._read(read_output, reading, tensor=y, axis=axis)
+                self._read(readings.read_output, reading, tensor=y, axis=axis)
                 self._readings.append((reading, None))
 
         return finish
@@ -247,12 +237,7 @@ class SignalTrace(LayerFollower):
         """A new reading, if this point is selected. Selecting a layer selects the activation that it feeds."""
         module, source = self._stack[-1][0], parent.source or UnitSource("")
         is_fed = kind == "activation" and parent.source is not None and source.name in self._selected
-        if (
-            not (module in self._selected or is_fed)
-            or not x.numel()
-            or not x.is_floating_point()
-            or x.is_meta
-        ):
+        if not ((module in self._selected or is_fed) and x.numel() and x.is_floating_point()) or x.is_meta:
             return None
         use = source.uses[module, op] = source.uses.get((module, op), 0) + 1
         return Reading(kind, module, op, source.name, use, self._depth)
@@ -261,7 +246,7 @@ class SignalTrace(LayerFollower):
         # Autocast and autograd do no harm to a copy of a detached tensor, and hiding from them takes time.
         with unobserved() if internals.count_dispatch_modes() else nullcontext():
             reader(reading, *args, full_tensor(tensor), axis)
-        if reader is read_output:
+        if reader is readings.read_output:
             self._waiting.append(reading)
             self._held += sum(sample.numel() for sample in reading.held.values())
             if self._held > _MOST_HELD:
@@ -270,7 +255,7 @@ class SignalTrace(LayerFollower):
 
     def _reduce(self) -> None:
         for reading in self._waiting:
-            reduce(reading)
+            readings.reduce(reading)
         self._waiting, self._held = [], 0
 
     def _entered(self, layer: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> Finish | None:

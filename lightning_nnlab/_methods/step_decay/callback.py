@@ -66,9 +66,7 @@ class StepDecay(NNLabCallback):
             raise ValueError("gamma must be above 0, got 0")
         if milestones is not None and not (isinstance(milestones, (list, tuple, range)) and milestones):
             raise ValueError(f"milestones must be a list of epochs, got {milestones!r}")
-        self.milestones = (
-            None if milestones is None else [check_int("each of milestones", m) for m in milestones]
-        )
+        self.milestones = [check_int("each of milestones", x) for x in milestones] if milestones else None
         self.min_lr = check_number("min_lr", min_lr, 0)
 
     def prepare(self, trainer: Trainer) -> None:
@@ -84,9 +82,7 @@ class StepDecay(NNLabCallback):
             state.origins = [0 if trainer.ckpt_path else trainer.current_epoch for _ in trainer.optimizers]
             state.rates = [[] for _ in trainer.optimizers]
         self.run.optimizers = list(trainer.optimizers)
-        self.run.rates = [
-            self._scaled(trainer, *x) for x in zip(trainer.optimizers, state.rates, strict=True)
-        ]
+        self.run.rates = list(map(partial(self._scaled, trainer), trainer.optimizers, state.rates))
         self._apply(trainer, trainer.current_epoch)
 
     def _check_rates(self, trainer: Trainer) -> None:

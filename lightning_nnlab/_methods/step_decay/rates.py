@@ -30,12 +30,8 @@ class ScaledRates:
         scale: Callable[[float], float],
         on_foreign_write: Callable[[float, float], bool],
     ) -> None:
-        self._optimizer, self._pairs, self._scale, self._on_foreign_write = (
-            optimizer,
-            pairs,
-            scale,
-            on_foreign_write,
-        )
+        self._optimizer, self._pairs = optimizer, pairs
+        self._scale, self._on_foreign_write = scale, on_foreign_write
         self._versions: dict[int, tuple[Tensor, int]] = {}
         self._applied = False
 

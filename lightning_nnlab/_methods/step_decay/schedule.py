@@ -19,7 +19,5 @@ def step_decay(
     >>> [step_decay(1.0, epoch, 2, 0.5, min_lr=0.2) for epoch in range(7)]
     [1.0, 1.0, 0.5, 0.5, 0.25, 0.25, 0.2]
     """
-    drops = (
-        epoch // every_n_epochs if milestones is None else sum(epoch >= milestone for milestone in milestones)
-    )
+    drops = epoch // every_n_epochs if milestones is None else sum(epoch >= x for x in milestones)
     return max(rate * gamma**drops, min(rate, min_lr))

@@ -12,9 +12,7 @@ from lightning_nnlab.experiments.reproduce.plan import load_topic, topic_names
 def main(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("nnlab reproduce", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="Without one, the experiments are listed.")
-    parser.add_argument(
-        "--quick", action="store_true", help="A few steps on the digits, to see that it runs."
-    )
+    parser.add_argument("--quick", action="store_true", help="A few steps on digits, to see that it runs.")
     parser.add_argument("--only", nargs="+", metavar="STUDY", help="Run these studies of the experiment.")
     parser.add_argument("--root", default="datasets", help="Where torchvision keeps or downloads datasets.")
     parser.add_argument("--cifar10", metavar="FOLDER", help="Read CIFAR-10 from FOLDER/{train,test}/CLASS/.")
@@ -47,7 +45,5 @@ def main(argv: Sequence[str]) -> None:
                 text = f"A quick run: these figures test no claim.\n\n{text}"
             (folder / "results.md").write_text(f"# {topic.title}\n\n{text}\n", encoding="utf-8")
             figure.draw(results).savefig(folder / "figure.png", dpi=90)
-            print(
-                f"{text}\n\nThe figure is {folder / 'figure.png'}\n{tensorboard_command(folder)}\n",
-                flush=True,
-            )
+            print(text, f"The figure is {folder / 'figure.png'}", sep="\n\n")
+            print(tensorboard_command(folder), end="\n\n", flush=True)

@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,8 @@ def draw(results: list[tuple[Study, list[Outcome]]]) -> Figure:
         axes = figure.add_subplot(rows, columns, position)
         axes.set_prop_cycle(color=_COLOURS)
         only = panel.get("only")
-        shown = [
-            Outcome(tuple(y for y in x.labels if y != only), x.settings, x.records)
-            for x in outcomes
-            if not only or only in x.labels
-        ]
+        shown = [x for x in outcomes if not only or only in x.labels]
+        shown = [replace(x, labels=tuple(y for y in x.labels if y != only)) for x in shown]
         (_curves if "x" in panel else _points)(axes, study, shown, panel)
         axes.set_title(textwrap.fill(panel.get("title", study.title), 52), loc="left", fontsize=10)
         axes.set(**panel.get("axes", {}))
@@ -74,9 +72,8 @@ def _points(axes: Any, study: Study, outcomes: list[Outcome], panel: dict[str, A
         where = [ticks.index(x.labels[-1]) + dodge for x in members]
         style = "o-" if numeric or (len(series) > 1 and len(ticks) == 2) else "o"
         name = ", ".join(start) or label
-        axes.errorbar(
-            where, middle, np.abs([middle - low, high - middle]), fmt=style, markersize=4, label=name
-        )
+        errors = np.abs([middle - low, high - middle])
+        axes.errorbar(where, middle, errors, fmt=style, markersize=4, label=name)
     slanted = {"rotation": 35, "ha": "right"} if sum(map(len, ticks)) > 44 else {}
     axes.set_xticks(range(len(ticks)), ticks, fontsize=9, **slanted)
     axes.set(xlabel=study.axes[-1] if numeric else "", ylabel=labels[0], xlim=(-0.5, len(ticks) - 0.5))

@@ -94,9 +94,7 @@ def _study(name: str, shared: Config, spec: dict[str, Any], quick: bool) -> Stud
             continue
         tune = config.pop("tune", None) or {}
         if quick:
-            config |= {
-                k: min(config[k], most) for k, most in _QUICK_AT_MOST.items() if type(config.get(k)) is int
-            }
+            config |= {k: min(config[k], x) for k, x in _QUICK_AT_MOST.items() if type(config.get(k)) is int}
             config |= _QUICK
             tune = tune | {"trials": 2} if "trials" in tune else {key: x[:1] for key, x in tune.items()}
         arms.append(Arm(tuple(str(label) for label, _ in choice), config, tune))

@@ -118,9 +118,8 @@ class Profile(Callback):
         for point in F.signal_profile(model, [images]).values():
             if point.kind == self.kind:
                 square = point.variance + point.squared_mean
-                rows.append(
-                    {"profile/mean_square": square, "profile/dead": 100 * len(point.dead) / point.units}
-                )
+                dead = 100 * len(point.dead) / point.units
+                rows.append({"profile/mean_square": square, "profile/dead": dead})
                 if self.kind == "activation":
                     mean = means[len(rows) - 1]
                     rows[-1] |= {"profile/mean": mean, "profile/variance": square - mean**2}

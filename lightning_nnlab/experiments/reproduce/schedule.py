@@ -56,16 +56,12 @@ class Scheduler:
 
         seeds = range(study.seeds)
         tuned = seeds if study.tune_each_seed else [0]
-        self._finish(
-            study, [trial(x, y, seed) for x in study.arms for seed in tuned for y in x.candidates(seed)]
-        )
+        self._finish(study, [trial(x, y, n) for x in study.arms for n in tuned for y in x.candidates(n)])
         chosen = []
         for arm in study.arms:
             best = [min(arm.candidates(seed), key=partial(badness, arm, seed)) for seed in tuned]
             chosen.append(best if study.tune_each_seed else best * study.seeds)
-        runs = [
-            [trial(arm, x[seed], seed) for seed in seeds] for arm, x in zip(study.arms, chosen, strict=True)
-        ]
+        runs = [[trial(arm, x[n], n) for n in seeds] for arm, x in zip(study.arms, chosen, strict=True)]
         self._finish(study, [each for trials in runs for each in trials])
         return [
             Outcome(arm.labels, settings, [_load(each) for each in trials])

@@ -1,10 +1,10 @@
 """A study's numbers as a Markdown table."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
+from lightning_nnlab.experiments.report import markdown_table
 from lightning_nnlab.experiments.reproduce.plan import Config, Study
 from lightning_nnlab.experiments.reproduce.schedule import Outcome
 from lightning_nnlab.experiments.reproduce.trial import Record
@@ -46,11 +46,6 @@ def _setting(setting: Config) -> str:
     return ", ".join(f"{key.split('.')[-1]} {x}" for key, x in setting.items())
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
-
-
 def markdown(study: Study, outcomes: list[Outcome]) -> str:
     """One row an arm or, with one measure and several axes, the last axis across the columns."""
     tuned = any(outcome.settings[0] for outcome in outcomes) and not study.tune_each_seed
@@ -62,12 +57,9 @@ def markdown(study: Study, outcomes: list[Outcome]) -> str:
             rows.append([*x.labels, *cells, *[_setting(x.settings[0])] * tuned])
     else:
         columns = list(dict.fromkeys(x.labels[-1] for x in outcomes))
-        found = {
-            x.labels: _cell(study, x, measure)
-            + f" at {_setting(x.settings[0])}" * bool(x.settings[0] and tuned)
-            for x in outcomes
-        }
+        tuning = {x.labels: f" at {_setting(x.settings[0])}" for x in outcomes if x.settings[0] and tuned}
+        found = {x.labels: _cell(study, x, measure) + tuning.get(x.labels, "") for x in outcomes}
         title, rows = f"{study.title}: {label}, by {study.axes[-1].lower()}", [[*study.axes[:-1], *columns]]
         for start in dict.fromkeys(x.labels[:-1] for x in outcomes):
             rows.append([*start, *(found.get((*start, column), "") for column in columns)])
-    return f"## {study.name}\n\n{title}. Seeds: {study.seeds}.\n\n{_table(rows)}"
+    return f"## {study.name}\n\n{title}. Seeds: {study.seeds}.\n\n{markdown_table(rows)}"

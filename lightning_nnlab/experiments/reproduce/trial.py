@@ -17,11 +17,12 @@ from pytorch_lightning.loggers import TensorBoardLogger
 
 import lightning_nnlab
 from lightning_nnlab import data, models
+from lightning_nnlab.experiments.fields import assign
 from lightning_nnlab.experiments.reproduce import probes
 from lightning_nnlab.experiments.reproduce.classifier import Classifier
 from lightning_nnlab.experiments.reproduce.plan import Config
 from lightning_nnlab.experiments.reproduce.sources import RealImages, Sources
-from lightning_nnlab.experiments.runner import only_warnings
+from lightning_nnlab.experiments.runner import StopOnDivergence, only_warnings
 
 Record = dict[str, Any]
 """`curves` has each tag's values by step, and `final` its last one, with the closing validation and test."""
@@ -46,12 +47,6 @@ class _Recorder(TensorBoardLogger):
         for tag, value in metrics.items():
             if "_layers/" not in tag:
                 self.curves.setdefault(tag, {})[step or 0] = float(value)
-
-
-class _StopIfDiverged(pl.Callback):
-    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
-        if outputs and not outputs["loss"].isfinite():
-            trainer.should_stop = True
 
 
 @dataclass
@@ -96,11 +91,10 @@ class Trial:
             model = getattr(models, model_args.pop("class"))(**model_args)
         else:
             datamodule = RealImages(self.sources, seed=seed, **data_args)
-            model = Classifier(
-                num_classes=datamodule.num_classes, image_shape=datamodule.image_shape, **model_args
-            )
+            model_args |= {"num_classes": datamodule.num_classes, "image_shape": datamodule.image_shape}
+            model = Classifier(**model_args)
             options.setdefault("max_epochs", datamodule.epochs)
-        callbacks: list[pl.Callback] = [_StopIfDiverged()]
+        callbacks: list[pl.Callback] = [StopOnDivergence()]
         for name, arguments in sections["callbacks"].items():
             if arguments is not None:
                 kind = getattr(lightning_nnlab if name in lightning_nnlab.__all__ else probes, name)
@@ -122,10 +116,6 @@ class Trial:
         """The config as nested dicts. `weights:STUDY/ARM` becomes the checkpoint of that run with this seed."""
         sections: dict[str, Any] = {"model": {}, "data": {}, "trainer": {}, "callbacks": {}}
         for key, value in json.loads(json.dumps(self.config)).items():
-            *parents, name = key.split(".")
-            node = sections
-            for parent in parents:
-                node = node.setdefault(parent, {})
             if isinstance(value, str) and value.startswith("weights:"):
                 source = value.removeprefix("weights:")
                 value = self.topic / source / f"seed_{self.seed}" / "weights.ckpt"
@@ -133,5 +123,5 @@ class Trial:
                     raise FileNotFoundError(
                         f"This study needs the weights from {source.split('/')[0]}: run that too"
                     )
-            node[name] = value
+            assign(sections, key.split("."), value, key)
         return sections
