@@ -5,13 +5,22 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+from lightning_nnlab.experiments.runner import build_cli
+
 PACKAGES = {
     "": "Callbacks",
     ".functional": "The maths, without a Trainer",
+    ".functional.rational": "The rational activation",
     ".nn": "Layers and initialisers",
     ".optim": "The learned optimiser",
     ".models": "Example modules",
     ".data": "Example data",
+}
+# What public calls return, although no package exports it.
+OTHERS = {
+    "_methods.labels.issue_table": "LabelIssues",
+    "_methods.labels.noise_record": "CorruptedLabels",
+    "_methods.labels.tracker": "EpochSummary",
 }
 _INTRODUCTION = """\
 # API reference
@@ -58,6 +67,11 @@ def page() -> str:
                     f"- `{name}{_signature(item)}`: {_summary(item)}{'' if suffix else _members(item, _RESULTS)}"
                 )
         blocks.append(f"## {title}: `{package.__name__}`\n\n" + "\n".join(lines) + "\n")
+    kinds = [getattr(import_module(f"lightning_nnlab.{home}"), name) for home, name in OTHERS.items()]
+    lines = [f"- `{x.__name__}{_signature(x)}`: {_summary(x)}" for x in kinds]
+    blocks.append("## Returned by the calls above\n\n" + "\n".join(lines) + "\n")
+    lines = [f"- `{x.__module__}.{x.__name__}{_signature(x)}`: {_summary(x)}" for x in [build_cli]]
+    blocks.append("## A run from a config\n\n" + "\n".join(lines) + "\n")
     return "\n".join(blocks)
 
 

@@ -1,4 +1,4 @@
-"""The five core callbacks on a LightningModule that knows nothing about them.
+"""Five of the callbacks on a LightningModule that knows nothing about them.
 
 python examples/add_to_your_trainer.py && tensorboard --logdir lightning_logs
 """

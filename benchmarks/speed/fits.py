@@ -22,13 +22,6 @@ SINGLE = {
 }
 GROUPS = {
     "All monitors": lab.recommended_monitors,
-    "The five core callbacks": lambda: [
-        lab.ShrinkAndPerturb(),
-        lab.StepDecay(),
-        lab.LabelNoise(0.2),
-        lab.AlignmentMonitor(),
-        lab.BatchNormMonitor(),
-    ],
     "No callback (the noise)": list,
 }
 
@@ -68,21 +61,17 @@ def time_fits(workload, contenders, rounds, **options):
 
 def table(workload, contenders, rounds, title, **options):
     seconds = time_fits(workload, contenders, rounds, **options)
-    bare = np.median(seconds["bare"], 0).sum()
+    bare = np.median(seconds["bare"].sum(1))
     for name in contenders:
-        target = 1.03 if name == "All monitors" else 1.01 if name in SINGLE else None
-        if target and workload is WORKLOADS["tiny"]:
-            target = 1.1 if name in SINGLE else None
-        note = f"a bare fit takes {bare:.2g} s" if name.startswith("No callback") else ""
+        target = 1.02 if "onitor" in name else None
+        note = f"a bare fit takes {bare:.3g} s" if name.startswith("No callback") else ""
         yield Row(name, title, "a bare fit", fit_ratio(seconds[name], seconds["bare"]), target, note)
 
 
 def rows(*only):
-    """The large networks time the two groups, unless callbacks are named, as in `fits:deep:SignalMonitor`."""
+    """The large networks time all the monitors, unless callbacks are named, as in `fits:deep:SignalMonitor`."""
     for key, workload in WORKLOADS.items():
         if key in (only[:1] or WORKLOADS):
-            small = key in ("tiny", "reference")
-            contenders = {name: (SINGLE | GROUPS)[name] for name in only[1:]} or (
-                SINGLE if small else {}
-            ) | GROUPS
-            yield from table(workload, contenders, 3 if small else 1, workload.title)
+            names = only[1:] or (SINGLE | GROUPS if key in ("tiny", "reference") else ["All monitors"])
+            contenders = {name: (SINGLE | GROUPS)[name] for name in names}
+            yield from table(workload, contenders, 3 if key == "tiny" else 1, workload.title)

@@ -52,11 +52,11 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "tiny": Workload("tiny MLP", lambda: mlp(64, 10, [64, 64], batch_norm=True), (1, 8, 8), 32, 600, False),
-    "reference": Workload("reference", reference_resnet, (3, 32, 32), 128, 100, True),
-    "resnet50": Workload("ResNet-50", resnet50, (3, 64, 64), 16, 100, True),
-    "transformer": Workload("transformer", Transformer, (3, 32, 32), 32, 100, True),
-    "deep": Workload("1,000 layers", deep, (1, 8, 8), 128, 100, False),
+    "tiny": Workload("tiny MLP", lambda: mlp(64, 10, [64, 64], batch_norm=True), (1, 8, 8), 32, 1000, False),
+    "reference": Workload("reference", reference_resnet, (3, 32, 32), 128, 1000, True),
+    "resnet50": Workload("ResNet-50", resnet50, (3, 64, 64), 16, 1000, True),
+    "transformer": Workload("transformer", Transformer, (3, 32, 32), 32, 1000, True),
+    "deep": Workload("1,000 layers", deep, (1, 8, 8), 128, 1000, False),
 }
 
 

@@ -61,11 +61,11 @@ def monitors():
         "delve": lambda: [Delve()],
         "bolts": bolts,
     }
-    seconds = time_fits(WORKLOADS["reference"], contenders, 3)
+    seconds = time_fits(WORKLOADS["reference"], contenders, 1)
     added = {name: turns - seconds["bare"] for name, turns in seconds.items()}
     for ours, peer in (("AlignmentMonitor", "delve"), ("SignalMonitor", "bolts")):
         a, b = (fit_ratio(seconds[name], seconds["bare"]).middle for name in (ours, peer))
-        found = fit_ratio(added[ours], added[peer])._replace(middle=(a - 1) / (b - 1))
+        found = fit_ratio(added[ours], added[peer])
         yield Row(
             f"{ours} on every layer, added time",
             "reference",

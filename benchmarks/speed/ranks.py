@@ -19,15 +19,8 @@ def rows():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for key, steps in (("tiny", 300), ("reference", 100)):
-        workload = WORKLOADS[key] = WORKLOADS[key]._replace(steps=steps)
-        for row in table(
-            workload,
-            GROUPS,
-            3 if key == "tiny" else 2,
-            f"{workload.title}, 2 processes",
-            devices=2,
-            strategy="ddp",
-        ):
+    for key, rounds in (("tiny", 3), ("reference", 1)):
+        title = f"{WORKLOADS[key].title}, 2 processes"
+        for row in table(WORKLOADS[key], GROUPS, rounds, title, devices=2, strategy="ddp"):
             if os.environ["RANK"] == "0":
                 print(row, flush=True)

@@ -98,6 +98,6 @@ def lockstep(fits, seed):
 
 
 def fit_ratio(turns, baseline):
-    """Of two (rounds, turns) arrays: the sums of each turn's median time, and the range of the rounds' totals."""
+    """Of two (rounds, turns) arrays: the median and the range of the rounds' ratios."""
     rounds = np.sum(turns, 1) / np.sum(baseline, 1)
-    return Ratio(np.median(turns, 0).sum() / np.median(baseline, 0).sum(), rounds.min(), rounds.max())
+    return Ratio(np.median(rounds), rounds.min(), rounds.max())

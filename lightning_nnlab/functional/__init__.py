@@ -14,6 +14,7 @@ from lightning_nnlab._methods.retraining.shrink import shrink_and_perturb_
 from lightning_nnlab._methods.signal.gradients import gradient_norms
 from lightning_nnlab._methods.signal.profile import SignalPoint, signal_profile
 from lightning_nnlab._methods.step_decay.schedule import step_decay
+from lightning_nnlab.functional import rational as rational
 
 __all__ = [
     "Alignment",

@@ -43,7 +43,7 @@ def test_a_function_that_needs_an_absent_name_says_so(monkeypatch):
 
 
 def test_no_other_module_uses_another_objects_private_name():
-    foreign = re.compile(r"(?<!\bself)(?<!lightning_nnlab)(?<=[\w)\]])\._(?!_|replace|asdict)\w+")
+    foreign = re.compile(r"(?<!\bself)(?<!lightning_nnlab)(?<=[\w)\]])\._(?!_|replace|asdict|fields)\w+")
     found = {
         (path.name, name)
         for path in Path(lightning_nnlab.__file__).parent.rglob("*.py")
@@ -51,4 +51,6 @@ def test_no_other_module_uses_another_objects_private_name():
         if path.name != "internals.py" and not line.lstrip().startswith("from ")
         for name in foreign.findall(line)
     }
-    assert found == {("indexed_loader.py", "._open_library_iterator")}  # our own
+    ours = {"._open_library_iterator", "._redirection", "._charts", "._loader"}
+    # Both are documented places for a subclass to extend: torch's, and transformers'.
+    assert {name for _, name in found} == ours | {"._load_from_state_dict", "._init_weights"}

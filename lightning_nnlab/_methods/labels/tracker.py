@@ -50,6 +50,8 @@ class SampleDynamics(NamedTuple):
 
 
 class EpochSummary(NamedTuple):
+    """What `SampleTracker.end_epoch` found."""
+
     noise_rate: float
     """As in `LabelScores`. Also NaN while a weak network is still improving fast."""
     memorized: float
