@@ -76,6 +76,8 @@ def spawns_workers(trainer: Trainer) -> bool:
 
 def parser_of(cli: Any) -> Any:
     """The parser of a `LightningCLI`'s subcommand, or else its own."""
+    if names := absent(cli, "_subcommand_parsers") if cli.subcommand else []:
+        raise UnsupportedVersion("Lightning", pytorch_lightning.__version__, names)
     return cli._subcommand_parsers[cli.subcommand] if cli.subcommand else cli.parser
 
 
