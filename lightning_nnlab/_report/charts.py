@@ -44,7 +44,8 @@ def draw(panels: Sequence[Panel]) -> Picture:
             axis.set_minor_locator(ticker.NullLocator())
             if not is_log or np.ptp(np.log10(axis.get_view_interval())) < 1.5:
                 axis.set_major_locator(ticker.MaxNLocator(5, integer=axis is axes.xaxis and not is_log))
-        axes.set_title(panel.title, loc="left", fontsize=10, y=1, parse_math=False)
+        title = panel.title if can_write(panel.title) else panel.title.encode("ascii", "replace").decode()
+        axes.set_title(title, loc="left", fontsize=10, y=1, parse_math=False)
         axes.set_xlabel(panel.x_label, fontsize=9)
         axes.tick_params(labelsize=8)
         axes.grid(color="0.9")

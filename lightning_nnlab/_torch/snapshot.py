@@ -151,15 +151,10 @@ class Snapshot(ExitStack):
         return inner
 
     def _tensor(self, tensor: Any) -> None:
-        if (
-            nn.parameter.is_lazy(tensor)
-            or not tensor.is_leaf
-            or tensor.layout != torch.strided
-            or tensor.is_meta
-        ):
+        if nn.parameter.is_lazy(tensor) or (tensor.requires_grad and internals.view_base(tensor) is not None):
+            return  # FSDP leaves such views in place of parameters, and even `is_leaf` may raise on them
+        if not tensor.is_leaf or tensor.layout != torch.strided or tensor.is_meta:
             return
-        if tensor.requires_grad and internals.view_base(tensor) is not None:
-            return  # FSDP leaves these in place of parameters
         if tensor.is_inference() or (self._data and tensor.numel() * tensor.element_size() > _SMALL_BYTES):
             return
         self.callback(setattr, tensor, "requires_grad", tensor.requires_grad)

@@ -77,7 +77,7 @@ def test_tuning_picks_by_validation_and_the_table_gives_the_spread():
     (outcome,) = run(study())
     assert outcome.settings == [{"model.lr": 0.05}] * 2
     a, b = (100 * kit.last(f"out/study/One_lr=0.05/seed_{seed}", "test/accuracy") for seed in (0, 1))
-    assert f"| One | {(a + b) / 2:.1f} ± {abs(a - b) / 2**0.5:.1f} | lr 0.05 |" in tables.markdown(
+    assert f"| One | {(a + b) / 2:.1f} ± {abs(a - b) / 2**0.5:.1f} | lr 0.05  |" in tables.markdown(
         study(), [outcome]
     )
 
