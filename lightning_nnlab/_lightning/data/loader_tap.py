@@ -164,7 +164,8 @@ class SampleTap:
             combined.flattened = [untapped(loader) for loader in combined.flattened]
 
     def _process_dataloader(self, process: Callable[[Any], Any], dataloader: Any) -> object:
-        loader = process(untapped(dataloader))
+        # Outside the guard, so it calls nothing of ours.
+        loader = process(dataloader.original if type(dataloader) is _LoaderStandIn else dataloader)
         stand_in = self.guard(self._stand_in, loader) if self.trainer.training else None
         return loader if stand_in is None else stand_in
 
