@@ -42,8 +42,11 @@ def draw(panels: Sequence[Panel]) -> Picture:
         for axis, is_log in ((axes.xaxis, panel.log_x), (axes.yaxis, panel.log_y)):
             axis.set_major_formatter("{x:.4g}")
             axis.set_minor_locator(ticker.NullLocator())
-            if not is_log or np.ptp(np.log10(axis.get_view_interval())) < 1.5:
+            decades = np.ptp(np.log10(axis.get_view_interval())) if is_log else 0
+            if decades < 0.7:
                 axis.set_major_locator(ticker.MaxNLocator(5, integer=axis is axes.xaxis and not is_log))
+            elif decades < 2.5:
+                axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         title = panel.title if can_write(panel.title) else panel.title.encode("ascii", "replace").decode()
         axes.set_title(title, loc="left", fontsize=10, y=1, parse_math=False)
         axes.set_xlabel(panel.x_label, fontsize=9)
