@@ -25,12 +25,12 @@ class Panel(NamedTuple):
 
 
 def draw(panels: Sequence[Panel]) -> Picture:
-    """The panels in one column, since TensorBoard shrinks a picture to the width of its card."""
+    """The panels in one column as wide as TensorBoard's card, which would blur a wider picture."""
     from matplotlib import ticker
 
-    figure, count = _figure(4.4, 2.6 * len(panels)), len(panels)
+    figure, count = _figure(3.5, 2.25 * len(panels)), len(panels)
     for at, panel in enumerate(panels):
-        axes = figure.add_axes((0.15, (count - at - 0.83) / count, 0.81, 0.7 / count))
+        axes = figure.add_axes((0.16, (count - at - 0.8) / count, 0.81, 0.68 / count))
         axes.set(xscale="log" if panel.log_x else "linear", yscale="log" if panel.log_y else "linear")
         for colour, (name, ys) in zip(_COLOURS, panel.lines.items(), strict=False):
             pairs = zip(panel.x, ys, strict=True)
@@ -48,8 +48,8 @@ def draw(panels: Sequence[Panel]) -> Picture:
             elif decades < 2.5:
                 axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         title = panel.title if can_write(panel.title) else panel.title.encode("ascii", "replace").decode()
-        axes.set_title(title, loc="left", fontsize=10, y=1, parse_math=False)
-        axes.set_xlabel(panel.x_label, fontsize=9)
+        axes.set_title(title, loc="left", fontsize=9, x=-0.15, y=1, parse_math=False)
+        axes.set_xlabel(panel.x_label, fontsize=8)
         axes.tick_params(labelsize=8)
         axes.grid(color="0.9")
         if axes.get_legend_handles_labels()[0]:

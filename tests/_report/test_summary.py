@@ -43,7 +43,7 @@ def test_names_in_a_finding_stay_text():
 )
 def test_a_chart_takes_any_values(values, log):
     picture = charts.draw([charts.Panel("título 層", "x", values, {"y": values}, log, log)] * 3)
-    assert picture.shape == (780, 440, 3) and len(set(picture.flat)) > 2
+    assert picture.shape == (675, 350, 3) and len(set(picture.flat)) > 2
 
 
 def test_values_are_logged_on_lightnings_own_step_axis():
