@@ -5,6 +5,7 @@ import gc
 import io
 import tempfile
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytorch_lightning as pl
@@ -14,6 +15,7 @@ from pytorch_lightning.loggers import TensorBoardLogger
 import lightning_nnlab as lab
 from benchmarks.speed.networks import WORKLOADS, Arriving, Classifier
 from benchmarks.speed.timing import Row, fit_ratio, lockstep
+from lightning_nnlab._lightning import monitor
 
 SINGLE = {
     name: lambda name=name: [lab.LabelNoise(0.2) if name == "LabelNoise" else getattr(lab, name)()]
@@ -54,7 +56,9 @@ def time_fits(workload, contenders, rounds, **options):
                 fits[name] = partial(fit, Classifier(workload.build()), make, images)
             gc.collect()
             gc.freeze()  # a collection in one fit would otherwise walk all the others' objects
-            results.append(lockstep(fits, turn))
+            # Pictures are paced by the clock, of which each fit gets only its share.
+            with mock.patch.object(monitor, "_SECONDS_PER_PICTURE", monitor._SECONDS_PER_PICTURE * len(fits)):
+                results.append(lockstep(fits, turn))
             gc.unfreeze()
     return {name: np.array([result[name] for result in results[1:]]) for name in results[0]}
 

@@ -43,7 +43,7 @@ wrapped_sampler = attrgetter("dataset._sampler")
 
 
 def check(trainer: Trainer) -> None:
-    if names := torch_internals.missing():
+    if names := torch_internals.missing(trainer.lightning_module):
         raise UnsupportedVersion("torch", torch.__version__, names)
     iter(loader := CombinedLoader([[0]], "max_size_cycle"))
     names = absent(trainer, *_OF_THE_TRAINER) + absent(loader, "_iterator._idx")

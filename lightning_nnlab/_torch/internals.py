@@ -119,7 +119,6 @@ def flat_pieces(parameter: Any) -> list[tuple[nn.Module, int, int]] | None:
 @cache
 def _absent_attributes() -> list[str]:
     parameter = torch.empty(0, device="cpu")
-    compiled = torch.compile(nn.Identity(), backend="eager")
     return [
         *absent(parameter, "_base", "_version"),
         *absent(nn.Module(), *MODULE_TABLES, "_load_from_state_dict"),
@@ -127,12 +126,16 @@ def _absent_attributes() -> list[str]:
         *absent(torch.optim.SGD([parameter]), "_optimizer_step_post_hooks"),
         *absent(torch.utils.data.DataLoader([0]), LOADER_WORKERS, "_get_iterator"),  # type: ignore[arg-type]
         *absent(torch, "_ops.OpOverload", "ops.aten.add_.Tensor._schema"),
-        *absent(compiled, "_orig_mod"),
     ]
 
 
-def missing() -> list[str]:
-    found = [*_ABSENT, *_absent_attributes()]
+def missing(model: nn.Module) -> list[str]:
+    compiled = [layer for layer in model.modules() if type(layer).__name__ == "OptimizedModule"]
+    found = [
+        *_ABSENT,
+        *_absent_attributes(),
+        *(x for layer in compiled[:1] for x in absent(layer, "_orig_mod")),
+    ]
     if fsdp := sys.modules.get("torch.distributed.fsdp._common_utils"):
         names = [getattr(fsdp, x, None) for x in ("FSDP_WRAPPED_MODULE", "FSDP_FLATTENED")]
         found += ["FSDP's attribute names"] if names != ["_fsdp_wrapped_module", "_fsdp_flattened"] else []

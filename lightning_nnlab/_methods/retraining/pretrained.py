@@ -22,6 +22,8 @@ def pretrained_layers(
     If the run is `fresh`, whatever is trained already came from elsewhere. Otherwise an earlier run on this data
     may have trained it, and it counts only in an installed library's architecture or after very long training.
     """
+    if not (fresh or _comes_from_elsewhere(model, list(layers.values()))):
+        return []  # without testing any weight
     sizes: dict[str, tuple[int, bool]] = {}
     for name, layer in visit(layers):
         weights = [p for p in layer.parameters(recurse=False) if has_values(p) and p.ndim > 1]
