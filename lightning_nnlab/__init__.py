@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_nnlab._lightning.data.split import stable_split as stable_split
     from lightning_nnlab._methods.alignment.aligned_init import AlignedInit as AlignedInit
     from lightning_nnlab._methods.alignment.monitor import AlignmentMonitor as AlignmentMonitor
     from lightning_nnlab._methods.batch_norm.monitor import BatchNormMonitor as BatchNormMonitor
@@ -37,6 +38,7 @@ _HOMES = {
     "StepDecay": "_methods.step_decay.callback",
     "WarmStartMonitor": "_methods.retraining.warm_start_monitor",
     "recommended_monitors": "_recommended",
+    "stable_split": "_lightning.data.split",
 }
 _PACKAGES = ("data", "functional", "models", "nn", "optim")
 

@@ -20,7 +20,7 @@ from lightning_nnlab._report import charts
 from lightning_nnlab._report.findings import NNLabWarning, Verdict
 from lightning_nnlab._torch.internals import UnsupportedVersion
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
 C = TypeVar("C", bound="NNLabCallback")
 
 
@@ -126,8 +126,9 @@ class NNLabCallback(Callback):
 
     def results(self) -> Any:
         """`state`, for methods that users call: after a spawned fit it is fetched from the worker."""
-        if (state := self._spawn_results.receive()) is not None:
-            self.load_state_dict(state)
+        if (sent := self._spawn_results.receive()) is not None:
+            self._load_shared(sent)
+            self.load_state_dict(sent["state"])
             self._has_fitted = True
         return self.state
 
@@ -191,7 +192,17 @@ class NNLabCallback(Callback):
             remedy = "Use one device, DDP, FSDP or ModelParallelStrategy"
             self.cannot_work(f"{culprit} is not supported. {remedy}")
         else:
+            self._join(trainer)
             self.prepare(trainer)
+
+    def _join(self, trainer: Trainer) -> None:
+        """Take part in what the Trainer's callbacks share. With the next two, this is for `Follower`."""
+
+    def _save_shared(self, checkpoint: dict[str, Any]) -> None:
+        """Write that into the checkpoint, unless another callback has."""
+
+    def _load_shared(self, checkpoint: dict[str, Any]) -> None:
+        """Read it, before any callback's own state is loaded."""
 
     @final
     def on_load_checkpoint(
@@ -199,6 +210,7 @@ class NNLabCallback(Callback):
     ) -> None:
         if trainer.state.fn != "fit":
             self._set_results_aside()
+        self._load_shared(checkpoint)
 
     def _set_results_aside(self) -> None:
         """Until this `validate` or `test` ends: it is of other weights than those that the fit ended with."""
@@ -253,6 +265,7 @@ class NNLabCallback(Callback):
             self.before_saving(trainer, checkpoint)
             self.merge_ranks(trainer)
             checkpoint["callbacks"][self.state_key] = self.state_dict()
+        self._save_shared(checkpoint)
 
     @final
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -272,7 +285,8 @@ class NNLabCallback(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
         if trainer.is_global_zero and self._spawn_results.in_worker() and internals.spawns_workers(trainer):
-            self._spawn_results.send(self.state_dict())
+            self._save_shared(sent := {"state": self.state_dict()})
+            self._spawn_results.send(sent)
 
     @final
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -18,7 +18,10 @@ from lightning_nnlab._torch.internals import UnsupportedVersion, absent
 _OF_THE_TRAINER = (
     *(f"fit_loop.{name}" for name in ("_skip_backward", "_data_fetcher", "_combined_loader")),
     *(f"fit_loop.epoch_loop.{name}" for name in ("_batches_that_stepped", "_should_accumulate")),
-    "fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader",
+    *(
+        f"fit_loop.epoch_loop.val_loop.{name}"
+        for name in ("_seen_batches_per_dataloader", "_combined_loader")
+    ),
     "_logger_connector.on_batch_start",
     "lightning_module._on_before_batch_transfer",
     "strategy._forward_redirection",
@@ -36,6 +39,7 @@ only_forwards = attrgetter("fit_loop._skip_backward")
 current_load = attrgetter("fit_loop._data_fetcher")
 """An object that is replaced whenever Lightning calls `train_dataloader()`."""
 combined_loader = attrgetter("fit_loop._combined_loader")
+validation_loader = attrgetter("fit_loop.epoch_loop.val_loop._combined_loader")
 logger_connector = attrgetter("_logger_connector")
 average_of, swapper_of = attrgetter("_average_model"), attrgetter("_swap_models")
 wrapped_sampler = attrgetter("dataset._sampler")

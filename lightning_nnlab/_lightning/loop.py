@@ -64,6 +64,12 @@ def train_loaders(trainer: Trainer) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
+def validation_loaders(trainer: Trainer) -> list[Any]:
+    """Those of this fit, flattened. Empty before they are loaded."""
+    combined = internals.validation_loader(trainer)
+    return [] if combined is None else combined.flattened
+
+
 def as_one_batch(trainer: Trainer, parts: list[Any]) -> Any:
     """One item for each training loader, in the form in which `training_step` gets their batches."""
     combined = copy.copy(internals.combined_loader(trainer))

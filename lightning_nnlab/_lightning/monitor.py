@@ -10,7 +10,7 @@ from typing import Any
 from pytorch_lightning import Callback, Trainer
 
 from lightning_nnlab._lightning.callback import STATE_FORMAT, NewerFormat, NNLabCallback, Run, State
-from lightning_nnlab._report.findings import Finding, NNLabWarning, Verdict
+from lightning_nnlab._report.findings import CannotWork, Finding, NNLabWarning, Verdict
 from lightning_nnlab._torch.modules import listing
 from lightning_nnlab._torch.ranks import RankLeft, RanksApart, RollCall, check_in, world_size
 
@@ -123,6 +123,8 @@ class Monitor(NNLabCallback):
             raise
         except RankLeft as left:
             self._switch_off(*str(left).split(" ", 1))
+        except CannotWork as error:
+            self._switch_off(CANNOT_WORK, str(error))
         except Exception as error:
             self._switch_off(FAILED, f"a measurement failed ({error!r})")
         finally:

@@ -10,6 +10,10 @@ class NNLabWarning(UserWarning):
     """A callback could not do its job, or found something that should not wait for the end of the fit."""
 
 
+class CannotWork(ValueError):
+    """The set-up is at fault, and the message has the remedy. A monitor warns with it, and is switched off."""
+
+
 class Finding(NamedTuple):
     """One conclusion of a monitor."""
 

@@ -103,6 +103,11 @@ def makes_its_iterator_as(loader: Any, kind: Any) -> bool:
     return type(loader)._get_iterator is kind._get_iterator
 
 
+def arrow_indices(table: Any) -> Any:
+    """The rows that a Hugging Face dataset has selected from its table, or `None` for all."""
+    return table._indices
+
+
 def is_flattened(parameter: Tensor) -> bool:
     """Whether FSDP1 keeps this parameter's values in a flat one."""
     return hasattr(parameter, "_fsdp_flattened")

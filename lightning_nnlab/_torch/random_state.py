@@ -32,10 +32,15 @@ def borrowed_rng(*key: object) -> Iterator[None]:
         stack.callback(torch.default_generator.set_state, torch.default_generator.get_state())
         _borrow_device_generator(stack, seed)
         if seed is not None:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
+            seed_cpu(seed)
         yield
+
+
+def seed_cpu(seed: int) -> None:
+    """For use inside `borrowed_rng`."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
 
 
 def _borrow_device_generator(stack: ExitStack, seed: int | None) -> None:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 _PATIENCE = timedelta(minutes=5)
+_REMEMBERED = 10_000  # answers of a ballot: no rank falls this far behind rank 0
 _VOTE = 1 << 32  # one counter holds the ranks present in its low bits, and their votes above
 
 
@@ -79,6 +80,43 @@ class RollCall:
             self._left = reason
             with suppress(RuntimeError):  # the store has gone with its process, and nobody is waiting
                 self._store.set(f"{self._turn}/answer", f"left {reason}".encode(errors="replace"))  # type: ignore[arg-type]
+
+
+class Ballot:
+    """A series of yes-or-no questions that get the same answer on all ranks, though none waits for another.
+
+    The first rank to reach a question decides it. `name` must be the same on all ranks, or `None` for one alone.
+    """
+
+    def __init__(self, name: str | None) -> None:
+        self._store: Any = None
+        if name is not None and world_size() > 1:
+            self._store = dist.PrefixStore(f"nnlab/{name}", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
+        self._turn = 0
+
+    def first(self, answer: bool) -> bool:
+        """The next question's answer, which is this one if no rank has given any."""
+        if self._store is None:
+            return answer
+        self._turn += 1
+        if self._turn > _REMEMBERED and not dist.get_rank():
+            self._store.delete_key(str(self._turn - _REMEMBERED))
+        return self._decide(self._turn, answer)
+
+    def poll(self, wish: bool) -> bool:
+        """Like `first`, but a wish that comes too late is granted at a later question."""
+        if not (answer := self.first(wish)) and wish:
+            self.ask()
+        return answer
+
+    def ask(self) -> None:
+        """Have the answer be yes, at the first question that no rank has reached."""
+        turn = self._turn + 1
+        while self._store is not None and not self._decide(turn, True):
+            turn += 1
+
+    def _decide(self, turn: int, answer: bool) -> bool:
+        return bool(self._store.compare_set(str(turn), "", "yes" if answer else "no") == b"yes")
 
 
 @contextmanager

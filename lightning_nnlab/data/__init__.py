@@ -1,5 +1,6 @@
 """LightningDataModules for the example models."""
 
+from lightning_nnlab._lightning.data.split import stable_split
 from lightning_nnlab.data.episodes import EpisodeData
 from lightning_nnlab.data.folder import ImageFolderData
 from lightning_nnlab.data.image_data import ImageData
@@ -17,4 +18,5 @@ __all__ = [
     "PointCloudData",
     "SolitonData",
     "TorchvisionData",
+    "stable_split",
 ]

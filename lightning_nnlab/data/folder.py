@@ -8,8 +8,11 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from lightning_nnlab._torch.checks import check_int
-from lightning_nnlab.data.image_data import ImageData, Part
+from lightning_nnlab._torch.hashing import hash_file
+from lightning_nnlab.data.image_data import ImageData, Part, lot
 from lightning_nnlab.data.image_files import FileImages, find_images, subfolders
 
 _SPLIT_FOLDERS = {
@@ -32,8 +35,8 @@ def _composed(name: str) -> str:
 class ImageFolderData(ImageData):
     """Images in `root/CLASS/`, or in `root/train/CLASS/` with optional `root/val/` and `root/test/`.
 
-    Without `val/`, a file's name decides whether it is held out for validation. It stays on its side when
-    other images come and go, and when it is moved to another class. The folder is read again at each `fit`.
+    Without `val/`, a file's contents decide whether it is held out for validation. It stays on its side when
+    other images come and go, and when it is renamed, copied or moved. The folder is read again at each `fit`.
     The other arguments are `ImageData`'s.
 
     Args:
@@ -63,9 +66,13 @@ class ImageFolderData(ImageData):
             raise ValueError(
                 f"{self._folders['train']} needs at least two class subfolders, and has {self.classes}"
             )
-        # Every training file ever seen, as "class/name". Its place here is its index in the dataset, which
-        # callbacks use as its identity: new files are appended, and a deleted one keeps its place.
+        # Every training file ever seen, as "class/name". Its place here is its index in the dataset: new files
+        # are appended, and a deleted one keeps its place.
         self._known: list[str] = []
+        self._lots: list[float] = []
+        """For each of those, the draw that is compared with `val_fraction`."""
+        self._contents: list[int] = []
+        self._hashes: dict[_File, int] = {}
         self._packed: bytes | None = None
         self._scans: dict[str, dict[str, _File]] = {}
         self._datasets: dict[str, FileImages] = {}
@@ -90,7 +97,7 @@ class ImageFolderData(ImageData):
             return Part(images, list(range(len(images))))
         rows = [row for row, name in enumerate(self._known) if name in self._scans["train"]]
         if "val" not in self._folders:
-            rows = self.divide(split, rows, [name.partition("/")[2] for name in self._known])
+            rows = [row for row in rows if (self._lots[row] < self.val_fraction) == (split == "val")]
         if split == "train" and rows:
             for label in sorted(set(range(self.num_classes)) - set(images.targets[rows].tolist())):
                 warnings.warn(
@@ -103,14 +110,41 @@ class ImageFolderData(ImageData):
     def state_dict(self) -> dict[str, Any]:
         if self._packed is None:
             self._packed = zlib.compress(json.dumps(self._known).encode())
-        return {**super().state_dict(), "files": self._packed}
+        sides = {
+            "lots": torch.tensor(self._lots, dtype=torch.float64),
+            "contents": torch.tensor(self._contents),
+        }
+        return {**super().state_dict(), "files": self._packed, **sides}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         known = json.loads(zlib.decompress(state_dict["files"]))
-        if known != self._known[: len(known)]:
-            self._known = known
+        if "lots" in state_dict:
+            lots, contents = state_dict["lots"].tolist(), state_dict["contents"].tolist()
+        else:  # format 1 drew from the name, and the model has trained on that side
+            lots, contents = [lot("split", name.partition("/")[2]) for name in known], [0] * len(known)
+        if known != self._known[: len(known)] or lots != self._lots[: len(lots)]:
+            self._known, self._lots, self._contents = known, lots, contents
             self._forget()
+
+    def _draw_lots(self, files: dict[str, _File]) -> None:
+        """A file goes where its contents have been before, or else where the file that it replaces was."""
+        self._hashes = {file: self._hashes.get(file) or hash_file(file.path) for file in files.values()}
+        now = [self._hashes[files[name]] if name in files else 0 for name in self._known]
+        before: dict[int, float] = {}
+        moved = {}  # gone under a name from format 1, which kept no contents
+        for name, old, new, drawn in zip(self._known, self._contents, now, self._lots, strict=False):
+            before[old or new] = max(
+                drawn, before.get(old or new, 0.0)
+            )  # of two copies, training has seen one
+            if not old and not new:
+                moved[name.partition("/")[2]] = drawn
+        for row, (name, content) in enumerate(zip(self._known, now, strict=True)):
+            if row == len(self._lots):
+                self._lots.append(moved.get(name.partition("/")[2], lot("split", content)))
+                self._contents.append(content)
+            if content:
+                self._lots[row], self._contents[row] = before.setdefault(content, self._lots[row]), content
 
     def _find_splits(self) -> dict[str, Path]:
         present = {folder.name.lower(): folder for folder in subfolders(self.root)}
@@ -159,6 +193,8 @@ class ImageFolderData(ImageData):
         if split == "train":
             names = self._known = list(dict.fromkeys(self._known + names))
             self._packed = None
+            if "val" not in self._folders:
+                self._draw_lots(files)
         labels = {label: index for index, label in enumerate(self.classes)}
         folder = self._folders[split]
         samples = [

@@ -51,6 +51,6 @@ def test_no_other_module_uses_another_objects_private_name():
         if path.name != "internals.py" and not line.lstrip().startswith("from ")
         for name in foreign.findall(line)
     }
-    ours = {"._open_library_iterator", "._redirection", "._charts", "._loader"}
+    ours = {"._open_library_iterator", "._redirection", "._charts", "._loader", "._set_results_aside"}
     # Both are documented places for a subclass to extend: torch's, and transformers'.
     assert {name for _, name in found} == ours | {"._load_from_state_dict", "._init_weights"}

@@ -7,6 +7,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import pytest
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
@@ -20,10 +21,11 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from lightning_nnlab import ShrinkAndPerturb
 from lightning_nnlab._torch.modules import named_layers
+from lightning_nnlab._torch.ranks import RollCall
 from lightning_nnlab._torch.sharded import full_tensor
 from tests import kit
 from tests.conformance import promises
@@ -229,6 +231,25 @@ def scenarios(root, rank, world):
     yield run(
         "uneven-streams", "ddp", callbacks, data=DataLoader(UnevenStream(), 4), model=Unsynced(), **options
     )
+
+    def dealt_anew(_):
+        epoch = dealt.trainer.current_epoch
+        order = torch.randperm(48, generator=torch.Generator().manual_seed(epoch)) + 4 * (epoch >= 2)
+        return DataLoader(TensorDataset(*kit.blobs()[order[rank::2]]), 12)
+
+    dealt = kit.Growing(build=dealt_anew)
+    options = {"data": dealt, "max_epochs": 4, "use_distributed_sampler": False}
+    yield run("dealt-anew", "ddp", build("ShrinkAndPerturb", "WarmStartMonitor"), **options)
+
+    calls, counts = [], []
+    note = kit.hook("on_train_batch_end", lambda *_: counts.append(len(calls)))
+    with pytest.MonkeyPatch.context() as patch:
+        for owner, name in ((dist, "all_reduce"), (dist, "all_gather_object"), (RollCall, "meet")):
+            real = getattr(owner, name)
+            patch.setattr(owner, name, lambda *a, real=real, **k: (calls.append(real), real(*a, **k))[1])
+        callbacks = build("ShrinkAndPerturb", "Retrain", "WarmStartMonitor", "LabelNoise")
+        run("quiet", "ddp", callbacks, note, data=loader(kit.blobs(), 2), model=Unsynced(), max_epochs=1)
+    yield "collectives", counts
 
     yield "tensor-parallel", tensor_parallel_outcomes()
 

@@ -1,6 +1,10 @@
 import io
+import json
 import os
 import pickle
+import re
+import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -10,6 +14,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import to_tensor
 
 from lightning_nnlab.data import ImageFolderData
+from lightning_nnlab.data.image_data import lot
 
 
 def add(root, classes=("cat", "dog"), numbers=range(20)):
@@ -82,7 +87,7 @@ def test_files_keep_their_side_and_index_as_the_folder_changes(route, tmp_path):
     deleted = train.pop(next(iter(train)))
     (tmp_path / deleted).unlink()
     moved = val.pop(next(row for row, name in val.items() if name.startswith("cat")))
-    (tmp_path / moved).replace(tmp_path / moved.replace("cat", "dog"))
+    (tmp_path / moved).replace(tmp_path / moved.replace("cat/", "dog/0"))
 
     if route != "next fit":
         data = open_folder(tmp_path)
@@ -95,12 +100,47 @@ def test_files_keep_their_side_and_index_as_the_folder_changes(route, tmp_path):
     new_train, new_val = files(subset), files(data.val_dataloader().dataset)
     assert train.items() < new_train.items()
     assert val.items() < new_val.items()
-    assert len(new_train) + len(new_val) == 98
+    assert len(new_train) + len(new_val) == 99
     assert deleted not in new_train.values()
-    assert moved.replace("cat", "dog") in new_val.values()
+    assert moved.replace("cat/", "dog/0") in new_val.values()
     for row, name in new_train.items():
         image, label = subset.dataset[row]
-        assert f"{data.classes[label]}/{round(float(image[0].max()) * 255)}.png" == name
+        assert f"{data.classes[label]}/{round(float(image[0].max()) * 255)}.png" == re.sub(
+            "/0(?=[0-9])", "/", name
+        )
+
+
+def sides(data):
+    return [set(files(part).values()) for part in (data.train_dataset(0), data.val_dataloader().dataset)]
+
+
+def test_renaming_or_copying_a_file_keeps_its_side_without_a_checkpoint(tmp_path):
+    before = sides(open_folder(add(tmp_path)))
+    for path in list(tmp_path.glob("*/*.png")):
+        shutil.copy(path, f"{path}.copy.png")
+        path.rename(f"{path}.renamed.png")
+    expected = [{f"{name}.{how}.png" for name in side for how in ("copy", "renamed")} for side in before]
+    assert sides(open_folder(tmp_path)) == expected
+
+
+def test_an_edited_file_keeps_its_side_in_a_resume(tmp_path):
+    before = sides(data := open_folder(add(tmp_path)))
+    for path in tmp_path.glob("*/*.png"):
+        path.write_bytes(path.read_bytes() + b"edited")
+    (later := open_folder(tmp_path)).load_state_dict(data.state_dict())
+    assert sides(later) == before
+
+
+def test_a_checkpoint_of_0_2_0_keeps_the_sides_that_it_drew_from_the_names(tmp_path):
+    names = [f"{label}/{number}.png" for label in ("cat", "dog") for number in range(20)]
+    held = {name for name in names if lot("split", name[4:]) < 0.3}
+    data = open_folder(add(tmp_path))
+    data.load_state_dict({"classes": ["cat", "dog"], "files": zlib.compress(json.dumps(names).encode())})
+    assert sides(data) == [set(names) - held, held]
+    for name in names:
+        (tmp_path / name).rename(tmp_path / f"{name}.png")
+    (later := open_folder(tmp_path)).load_state_dict(data.state_dict())
+    assert sides(later)[1] == {f"{name}.png" for name in held}
 
 
 def test_an_edited_image_is_read_again_at_the_next_fit(tmp_path):
@@ -146,7 +186,8 @@ def test_a_test_class_that_training_lacks_is_named(tmp_path):
 
 def test_a_class_with_only_validation_images_is_named(tmp_path):
     held_out = next(iter(files(open_folder(add(tmp_path)).val_dataloader().dataset).values()))
-    add(tmp_path, ["emu"], [int(Path(held_out).stem)])
+    (tmp_path / "emu").mkdir()
+    shutil.copy(tmp_path / held_out, tmp_path / "emu")
     with pytest.warns(UserWarning, match="class 'emu' is held out"):
         open_folder(tmp_path).train_dataloader()
 

@@ -1,99 +1,120 @@
-"""Noticing that new training data has arrived."""
+"""Deciding, alike on every rank, whether the training data has changed, and how."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 from pytorch_lightning import Trainer
-from torch.utils.data import DistributedSampler
 
-from lightning_nnlab._lightning import loop, ranks
-from lightning_nnlab._lightning.data import datasets
+from lightning_nnlab._lightning import ranks
+from lightning_nnlab._lightning.data.identity import sources
+from lightning_nnlab._lightning.data.identity.known import NEW, PRESENT, RELABELLED, TRAINED
+from lightning_nnlab._lightning.data.record import Catalogue, Change, Look, SampleRecord
+from lightning_nnlab._torch.hashing import combine
+from lightning_nnlab._torch.random_state import derive_seed
+from lightning_nnlab._torch.sets import is_among
 
-
-@dataclass
-class DataRecord:
-    """The training data as last seen, for the caller to checkpoint."""
-
-    size: int = 0
-    version: list[str] = field(default_factory=list)
-    ranks: int = 0
-    largest: int = 0
-    """Of the ranks' parts."""
+_MOST_REVISIONS = 1000
 
 
-def _holders(trainer: Trainer) -> list[Any]:
-    return [loop.datamodule(trainer), *datasets.in_training(trainer)]
+class Report(NamedTuple):
+    """What one rank tells the others."""
+
+    samples: int
+    """Its own, so that the ranks' add up to the whole."""
+    versions: list[str]
+    digest: int
+    has_changed: bool
+    shifts_labels: bool
+    has_same_sources: bool
 
 
-def _own_count(trainer: Trainer, loader: Any, count: int | None) -> int:
-    """A dataset behind a DistributedSampler is the same on all ranks. Otherwise each rank holds a part."""
-    is_shared = any(isinstance(x, DistributedSampler) for x in datasets.samplers(loader))
-    return (count or 0) if trainer.is_global_zero or not is_shared else 0
+def digest(catalogue: Catalogue) -> int:
+    """Of the loaded samples, in any order."""
+    loaded = catalogue.known.rows(slice(catalogue.size))
+    total = int(combine(loaded.keys, loaded.contents + loaded.labels).sum())
+    return derive_seed(total, sources.fingerprint(catalogue.sources[: len(catalogue.numbers)]))
 
 
-def data_version(trainer: Trainer) -> str:
-    return str([x.data_version for x in _holders(trainer) if hasattr(x, "data_version")])
+def is_pending(catalogue: Catalogue) -> bool:
+    """Whether the loaded samples differ from those that the ranks last agreed on."""
+    flags, size = catalogue.known.flags & (PRESENT | RELABELLED), catalogue.size
+    return bool((flags[:size] != PRESENT).any() or (flags[size:] & PRESENT).any())
 
 
-def will_have_grown(trainer: Trainer, record: DataRecord) -> bool:
-    """For use as a batch is drawn, where ranks cannot meet. Another draw of the same size is no arrival."""
-    return sum(datasets.sample_count(loader) or 0 for loader in loop.train_loaders(trainer)) > record.size
+def agree(
+    trainer: Trainer, record: SampleRecord, look: Look, report: Report, *, is_first_step: bool
+) -> SampleRecord:
+    """The record with every rank's latest look taken in. It has one more revision if data has arrived. Collective."""
+    reports = ranks.gather(trainer, report)
+    sizes, versions = [x.samples for x in reports], sorted({x for other in reports for x in other.versions})
+    samples, catalogues = sum(sizes), list(record.catalogues)
+    grown = 0 < record.samples < samples
+    if record.ranks != len(sizes):
+        # Behind a sampler that we do not know, each rank may hold all the data, and more ranks are not more data.
+        grown &= max(sizes) > record.largest
+    # Ranks may learn of one new version at different steps, and it still counts once.
+    renewed = bool(record.versions) and not set(versions) <= set(record.versions)
+    change, resamples, arrived = record.change, record.resamples, grown or renewed
+    if any(x.has_changed for x in reports) or arrived:
+        is_shared = len({x.digest for x in reports}) == 1
+        catalogues = [look.catalogue] if is_shared else ranks.gather(trainer, look.catalogue)
+        found, returned, new = _compare(catalogues)
+        found = found._replace(shifts_labels=any(x.shifts_labels for x in reports))
+        # Samples that left come back among others that are new, as when a large class is drawn from anew.
+        is_redrawn = all(x.has_same_sources for x in reports) and samples == record.samples
+        resamples = is_redrawn and (resamples or (not is_first_step and 0 < returned < found.added))
+        arrived |= bool(found.relabelled or found.shifts_labels or (any(found) and not resamples))
+        arrived &= bool(record.revisions)
+        change = found if arrived else change
+        catalogues = [_settled(x, y if arrived else None) for x, y in zip(catalogues, new, strict=True)]
+    revisions = record.revisions
+    if arrived or not revisions:
+        revision = derive_seed(revisions[-1:], sorted({x.digest for x in reports}), versions, samples)
+        revisions = [*revisions[1 - _MOST_REVISIONS :], revision]
+    counts = {"samples": samples, "largest": max(sizes), "ranks": len(sizes), "versions": versions}
+    return replace(
+        record,
+        catalogues=catalogues,
+        revisions=revisions,
+        change=change,
+        resamples=resamples,
+        format_1=None,
+        **counts,  # type: ignore[arg-type]
+    )
 
 
-class Arrivals:
-    """Compares the training data with a record, at the start of each optimiser step.
+def _compare(catalogues: Sequence[Catalogue]) -> tuple[Change, int, list[np.ndarray]]:
+    """The change, how many of the added samples had been there before, and which of each rank's are new."""
+    if len(catalogues) == 1:
+        known, size = catalogues[0].known, catalogues[0].size
+        present, trained = known.has(PRESENT), known.has(TRAINED)[:size]
+        added, relabelled = ~present[:size], present[:size] & known.has(RELABELLED)[:size]
+        counts = (int(np.count_nonzero(x)) for x in (added, present[size:], relabelled))
+        return Change(*counts), int(np.count_nonzero(added & trained)), [~trained]  # type: ignore[arg-type]
+    return _compare_ranks(catalogues)
 
-    Other hooks will not do: a resume can skip the start of an epoch, and loads the data twice.
-    """
 
-    def __init__(self, warn: Callable[[str, str], None]) -> None:
-        self._warn = warn
-        self._load: object = None
-        self._counts: list[int | None] = []
-        self._holders: list[Any] = []
-        self._versions: list[str] = []
+def _compare_ranks(catalogues: Sequence[Catalogue]) -> tuple[Change, int, list[np.ndarray]]:
+    """A sample that has gone from one rank to another has neither come nor left."""
+    identities = [x.known.identities() for x in catalogues]
+    now = np.unique(np.concatenate([ids[: x.size] for ids, x in zip(identities, catalogues, strict=True)]))
+    before, trained, relabelled = (
+        np.unique(
+            np.concatenate([ids[x.known.has(flag)] for ids, x in zip(identities, catalogues, strict=True)])
+        )
+        for flag in (PRESENT, TRAINED, RELABELLED)
+    )
+    added = now[~is_among(now, before)]
+    change = Change(len(added), int((~is_among(before, now)).sum()), int(is_among(relabelled, before).sum()))
+    new = [~is_among(ids[: x.size], trained) for ids, x in zip(identities, catalogues, strict=True)]
+    return change, int(is_among(added, trained).sum()), new
 
-    def check(self, trainer: Trainer, record: DataRecord, forced: bool = False) -> tuple[bool, bool]:
-        """Whether the data has grown or changed its `data_version`, and whether any rank is `forced`. Collective."""
-        changed = self._look(trainer)
-        if not ranks.any_rank(trainer, changed or forced):
-            return False, False
-        own = sum(map(partial(_own_count, trainer), loop.train_loaders(trainer), self._counts))
-        sizes, versions, triggers = zip(*ranks.gather(trainer, (own, self._versions, forced)), strict=True)
-        size, version = sum(sizes), sorted({version for listed in versions for version in listed})
-        grown = 0 < record.size < size
-        if record.ranks != len(sizes):
-            # Behind a sampler that we do not know, each rank may hold all the data, and more ranks are not more data.
-            grown &= max(sizes) > record.largest
-        # Ranks may learn of one new version at different steps, and it still counts once.
-        renewed = bool(record.version) and not set(version) <= set(record.version)
-        record.size, record.version, record.ranks, record.largest = size, version, len(sizes), max(sizes)
-        return grown or renewed, any(triggers)
 
-    def _look(self, trainer: Trainer) -> bool:
-        """Read this rank's data, and say whether there is anything new to compare."""
-        loaders = loop.train_loaders(trainer)
-        reloaded = loop.current_load(trainer) is not self._load
-        reloads = trainer.reload_dataloaders_every_n_epochs > 0  # type: ignore[attr-defined]
-        if reloaded:
-            self._load, self._counts = loop.current_load(trainer), [datasets.sample_count(x) for x in loaders]
-            self._holders = _holders(trainer)
-        elif reloads and None not in self._counts:
-            return False  # whatever has changed reaches training with the next load
-        elif not reloads and loop.opens_epoch(trainer):
-            self._warn_if_unloaded(trainer)
-        holders = enumerate(self._holders)
-        versions = [f"{min(at, 1)}:{x.data_version}" for at, x in holders if hasattr(x, "data_version")]
-        changed, self._versions = versions != self._versions, versions
-        return reloaded or changed
-
-    def _warn_if_unloaded(self, trainer: Trainer) -> None:
-        for loader, count in zip(loop.train_loaders(trainer), self._counts, strict=False):
-            if count is not None and (now := datasets.sample_count(loader) or 0) > count:
-                message = (
-                    f"the training set grew from {count} to {now} samples, but the Trainer has not reloaded it, so "
-                    "this is not an arrival. Pass Trainer(reload_dataloaders_every_n_epochs=1)"
-                )
-                self._warn(message, "not_reloaded")
+def _settled(catalogue: Catalogue, new: np.ndarray | None) -> Catalogue:
+    flags = catalogue.known.flags & np.uint8(TRAINED | NEW if new is None else TRAINED)
+    flags[: catalogue.size] |= np.uint8(PRESENT | TRAINED)
+    if new is not None:
+        flags[: catalogue.size] |= new * np.uint8(NEW)
+    return replace(catalogue, known=catalogue.known._replace(flags=flags))

@@ -15,7 +15,7 @@ Field = str | int | Callable[[Any], Any] | None
 """A key or position in the batch, or a function of the batch. Dots reach into nested fields: `"meta.label"`."""
 Place = Path | Callable[[Any], Any]
 
-_LABEL_NAMES = ("labels", "label", "target", "targets", "y", "class", "classes", "cls")
+LABEL_NAMES = ("labels", "label", "target", "targets", "y", "class", "classes", "cls")
 
 
 class Guess(tuple[Any, ...]):
@@ -114,7 +114,7 @@ def find_labels(batch: Any, target: Field, positions: Sequence[Integers] = (), c
             raise NoLabels(f"target={target!r} is not in the batch, whose fields are {describe(batch)}")
         return path
     numeric = {path: tensor for path, x in fields(batch) if path and (tensor := as_tensor(x)) is not None}
-    candidates = [path for path in numeric if str(path[-1]).lower() in _LABEL_NAMES]
+    candidates = [path for path in numeric if str(path[-1]).lower() in LABEL_NAMES]
     if not candidates and isinstance(batch, (tuple, list)) and (second := find(batch, 1)):
         if second in numeric and (len(batch) == 2 or _looks_like_targets(numeric[second])):
             candidates = [second]

@@ -1,24 +1,37 @@
-"""Looking through `Subset` and `ConcatDataset` to the samples themselves."""
+"""Looking through loaders, `Subset` and `ConcatDataset` to the datasets that hold the samples."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from pathlib import PurePath
-from typing import Any
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from pytorch_lightning import Trainer
+from torch import Tensor
+from torch.utils import data
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from lightning_nnlab._lightning import internals, loop
 from lightning_nnlab._torch.batches import Integers
-from lightning_nnlab._torch.random_state import derive_seed
 
-_INDEX_BITS = 40
+_DRAW_FROM_ALL = (data.SequentialSampler, data.RandomSampler, data.BatchSampler, data.DistributedSampler)
+
+
+class Part(NamedTuple):
+    """Where some positions of a dataset lead."""
+
+    leaf: Any
+    rows: Integers
+    """In `leaf`."""
+    among: Integers | slice
+    """Which of the positions they are."""
 
 
 def is_indexed(dataset: Any) -> bool:
     return isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+
+
+def is_arrow(x: Any) -> bool:
+    """Whether this is a Hugging Face `datasets.Dataset`."""
+    return hasattr(type(x), "with_format") and hasattr(type(x), "features")
 
 
 def nested(dataset: Any) -> Iterator[Any]:
@@ -38,29 +51,75 @@ def leaves(dataset: Any) -> list[Any]:
     return [part for part in nested(dataset) if not isinstance(part, (Subset, ConcatDataset))]
 
 
-def per_sample(dataset: Any, of_leaf: Callable[[Any], NDArray[Any]]) -> NDArray[Any]:
-    """One value for each position of `dataset`, given one for each row of the datasets that hold its samples."""
+def as_integers(indices: Any) -> Integers:
+    if isinstance(indices, range):
+        return np.arange(indices.start, indices.stop, indices.step, dtype=np.int64)
+    return np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices, dtype=np.int64).reshape(-1)
+
+
+def locate(dataset: Any, positions: Integers, among: Integers | slice = slice(None)) -> Iterator[Part]:
+    """The rows behind these positions of `dataset`."""
+    if len(positions) and positions.min() < 0:
+        positions = np.where(positions < 0, positions + len(dataset), positions)
     if isinstance(dataset, Subset):
-        return per_sample(dataset.dataset, of_leaf)[np.asarray(dataset.indices, dtype=np.int64)]
-    if isinstance(dataset, ConcatDataset):
-        return np.concatenate([per_sample(part, of_leaf) for part in dataset.datasets])
-    return of_leaf(dataset)
+        indices = dataset.indices
+        is_few = 8 * len(positions) < len(indices)
+        rows = as_integers([indices[at] for at in positions.tolist()]) if is_few else None
+        yield from locate(dataset.dataset, as_integers(indices)[positions] if rows is None else rows, among)
+    elif isinstance(dataset, ConcatDataset):
+        which = np.searchsorted(dataset.cumulative_sizes, positions, side="right")
+        order = which.argsort(kind="stable")
+        groups = np.split(order, np.bincount(which, minlength=len(dataset.datasets)).cumsum()[:-1])
+        for part, start, group in zip(dataset.datasets, [0, *dataset.cumulative_sizes], groups, strict=False):
+            yield from locate(
+                part, positions[group] - start, group if isinstance(among, slice) else among[group]
+            )
+    elif len(positions):
+        yield Part(dataset, positions, among)
+
+
+def rows_behind(dataset: Any, positions: Integers) -> Integers:
+    """The index of each position in the dataset that holds it."""
+    rows = np.empty_like(positions)
+    for part in locate(dataset, positions):
+        rows[part.among] = part.rows
+    return rows
 
 
 def class_names(holders: Iterable[Any]) -> list[str]:
     """Those of the first dataset, datamodule or module that lists any."""
-    found = (getattr(holder, name, None) for holder in holders for name in ("classes", "class_names"))
-    return list(map(str, next((names for names in found if isinstance(names, (list, tuple))), ())))
+    return next(filter(None, map(_own_class_names, holders)), [])
+
+
+def _own_class_names(holder: Any) -> list[str]:
+    found = [getattr(holder, name, None) for name in ("classes", "class_names")]
+    for table in filter(is_arrow, [holder, *getattr(holder, "__dict__", {}).values()]):
+        found += [getattr((table.features or {}).get(name), "names", None) for name in ("label", "labels")]
+    listed = (x for x in found if isinstance(x, (list, tuple)) or (isinstance(x, np.ndarray) and x.ndim == 1))
+    return list(map(str, next(listed, ())))
+
+
+def chosen_indices(loader: Any) -> Any:
+    """The positions that the loader's sampler draws from, if it lists them."""
+    for sampler in samplers(loader):
+        is_list = isinstance(sampler, (list, tuple, range, np.ndarray, Tensor))
+        indices = sampler if is_list else getattr(sampler, "indices", None)
+        if isinstance(indices, (list, tuple, range, np.ndarray, Tensor)) and not np.ndim(indices[:1]) > 1:
+            return indices
+    return None
+
+
+def may_skip_samples(loader: Any) -> bool:
+    """Whether a sampler of the user's own may leave out samples, without listing those that it draws."""
+    known = (isinstance(x, _DRAW_FROM_ALL) for x in samplers(loader))
+    return chosen_indices(loader) is None and not all(known)
 
 
 def sample_count(loader: Any) -> int | None:
     """How many samples the loader draws from, on all ranks together if it has a `DistributedSampler`."""
     if not is_indexed(dataset := getattr(loader, "dataset", None)):
         return None
-    for sampler in samplers(loader):
-        if isinstance(indices := getattr(sampler, "indices", None), Sized):
-            return len(indices)
-    return len(dataset)  # type: ignore[arg-type]
+    return len(dataset if (indices := chosen_indices(loader)) is None else indices)  # type: ignore[arg-type]
 
 
 def samplers(loader: Any) -> Iterator[Any]:
@@ -71,48 +130,3 @@ def samplers(loader: Any) -> Iterator[Any]:
         yield sampler
         is_wrapper = type(sampler).__name__ == "DistributedSamplerWrapper"
         sampler = internals.wrapped_sampler(sampler) if is_wrapper else getattr(sampler, "sampler", None)
-
-
-def file_list(source: Any) -> Sequence[Any] | None:
-    """The `(path, class)` pairs of a dataset in the style of torchvision's `ImageFolder`."""
-    samples = getattr(source, "samples", None)
-    if isinstance(samples, Sequence) and len(samples) == len(source) > 0:
-        first = samples[0]
-        if isinstance(first, (tuple, list)) and first and isinstance(first[0], (str, PurePath)):
-            return samples
-    return None
-
-
-def rows(keys: Integers) -> Integers:
-    """The index in its source of each sample, from its key. Those of files mean nothing."""
-    return keys & ((1 << _INDEX_BITS) - 1)
-
-
-class SampleKeys:
-    """Gives each sample a number that stays the same however the data is split, joined or extended.
-
-    It is the sample's index in its source. For files it is a hash of the path, since adding one shifts the indices.
-    """
-
-    def __init__(self) -> None:
-        self._hashes: dict[int, tuple[Sequence[Any], Integers]] = {}
-
-    def table(self, dataset: Any, every_source: Sequence[Any]) -> Integers:
-        """The key at each position of `dataset`. A source is known by its place among `every_source`."""
-        places = list(dict.fromkeys(map(id, every_source)))
-
-        def keys(leaf: Any) -> Integers:
-            if (files := file_list(leaf)) is not None:
-                return self._hashed(files, getattr(leaf, "root", None))
-            return np.arange(len(leaf), dtype=np.int64) + (places.index(id(leaf)) << _INDEX_BITS)
-
-        return per_sample(dataset, keys)
-
-    def _hashed(self, files: Sequence[Any], root: Any) -> Integers:
-        if id(files) not in self._hashes or len(self._hashes[id(files)][1]) != len(files):
-            prefix = os.fspath(root) if isinstance(root, (str, PurePath)) else ""  # the folder may be moved
-            names = (os.fspath(file[0]).removeprefix(prefix).replace("\\", "/").lstrip("/") for file in files)
-            if len(self._hashes) >= 16:
-                del self._hashes[next(iter(self._hashes))]
-            self._hashes[id(files)] = files, np.fromiter(map(derive_seed, names), np.int64, len(files))
-        return self._hashes[id(files)][1]

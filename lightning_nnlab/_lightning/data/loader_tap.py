@@ -17,6 +17,7 @@ from pytorch_lightning import Trainer
 from lightning_nnlab._lightning import internals, loop
 from lightning_nnlab._lightning.data import batch_fields, datasets
 from lightning_nnlab._lightning.data.indexed_loader import IndexedLoader, library_class
+from lightning_nnlab._lightning.data.watch import watch_of
 from lightning_nnlab._torch.batches import Integers, as_tensor, fields, get
 from lightning_nnlab._torch.internals import LOADER_WORKERS
 from lightning_nnlab._torch.patching import patched
@@ -43,7 +44,7 @@ class Samples:
     indices: Integers | None
     """Each row's position in `dataset`. `None` for a stream."""
     keys: Integers | None
-    """Each row's identity, which survives splitting and growth. `None` for a stream."""
+    """Each row's identity, which survives any edit of the data. `None` for a stream."""
     table: Integers | None = None
     """The keys of the whole dataset, as the same object throughout an epoch."""
     is_dry_run: bool = False
@@ -75,7 +76,9 @@ class Samples:
 
     def positions(self) -> list[Integers]:
         """What a field would hold that is each sample's index, in this dataset or in the one behind a split."""
-        return [] if self.indices is None or self.keys is None else [self.indices, datasets.rows(self.keys)]
+        return (
+            [] if self.indices is None else [self.indices, datasets.rows_behind(self.dataset, self.indices)]
+        )
 
 
 Editor = Callable[[Samples], None]
@@ -112,7 +115,7 @@ class SampleTap:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.editors: list[Editor | None] = []
-        self.keys = datasets.SampleKeys()
+        self.data = watch_of(trainer)
         self.redirect: Redirect | None = None
         self._error: Exception | None = None
         self._patch = ExitStack()
@@ -191,10 +194,10 @@ class _LoaderStandIn:
     recent: dict[int, Samples]
     _tap: SampleTap
     _indexed: IndexedLoader | None
-    _table: Integers | None
+    _is_first_batch: bool
 
     def __init__(self, loader: Any, tap: SampleTap) -> None:
-        vars(self).update(original=loader, recent={}, _tap=tap, _table=None, _indexed=None)
+        vars(self).update(original=loader, recent={}, _tap=tap, _is_first_batch=True, _indexed=None)
         if library_class(loader) is not None:
             # No cycle, so that persistent workers stop as soon as a reload drops this loader.
             redirection = partial(_LoaderStandIn._redirection, proxy(self))
@@ -224,7 +227,7 @@ class _LoaderStandIn:
         return len(self.original)
 
     def __iter__(self) -> Iterator[Any]:
-        vars(self)["_table"] = None  # a Subset's indices may have been changed in place
+        vars(self)["_is_first_batch"] = True
         return self._passing(iter(self.original) if self._indexed is None else self._indexed.open())
 
     def _passing(self, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -234,9 +237,16 @@ class _LoaderStandIn:
 
     def _follow(self, batch: Any) -> Samples:
         indices = None if self._indexed is None else self._indexed.indices_of(batch)
-        keys = None if indices is None else self._keys()[indices]
-        dataset = getattr(self.original, "dataset", None)
-        samples = Samples(batch, batch, self._position(), dataset, indices, keys, self._table)
+        data, position = self._tap.data, self._position()
+        if self._is_first_batch and indices is not None:
+            data.look(again=True)  # a Subset's indices may have been changed in place
+            vars(self)["_is_first_batch"] = False
+        keys = None if indices is None else data.keys(position, indices)
+        dataset, table = (
+            getattr(self.original, "dataset", None),
+            None if keys is None else data.table(position),
+        )
+        samples = Samples(batch, batch, position, dataset, indices, keys, table)
         for editor in self._tap.editors if batch is not None else ():
             if editor is not None:
                 editor(samples)
@@ -250,11 +260,3 @@ class _LoaderStandIn:
 
     def _redirection(self) -> Integers | None:
         return None if self._tap.redirect is None else self._tap.redirect(self._position())
-
-    def _keys(self) -> Integers:
-        dataset = self.original.dataset
-        if self._table is None or len(self._table) != len(dataset):
-            loaders = [*loop.train_loaders(self._tap.trainer), self]
-            sources = [source for x in loaders for source in datasets.leaves(getattr(x, "dataset", None))]
-            vars(self)["_table"] = self._tap.keys.table(dataset, sources)
-        return self._table  # type: ignore[return-value]

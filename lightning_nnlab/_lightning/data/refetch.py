@@ -192,23 +192,17 @@ def fetch_as_trained(
     editors = [] if tap is None else [editor for editor in tap.editors if editor is not None]
     if tap is None or not editors:
         return source.fetch(chosen)
-    keys, edited = key_table(tap.keys, found, position), []
+    edited = []
     for rows, batch in zip(chosen, source.fetch(chosen, traced=True), strict=True):
         indices: Any = np.asarray(rows)
         if type(batch) is Reordered:
             batch, indices = batch.batch, None if batch.order is None else indices[batch.order]
-        ids = None if indices is None else keys[indices]
+        ids = None if indices is None else tap.data.keys(position, indices)
         part = loader_tap.Samples(batch, batch, position, source.dataset, indices, ids, is_dry_run=True)
         for editor in editors if batch is not None else ():
             editor(part)
         edited.append(part.batch)
     return edited
-
-
-def key_table(keys: datasets.SampleKeys, found: Sequence[RefetchSource], position: int) -> Integers:
-    """The identity of the sample at each position of one loader's dataset."""
-    every = [part for source in found for part in datasets.leaves(source.dataset)]
-    return keys.table(found[position].dataset, every)
 
 
 def size_of(batch: Any) -> int:

@@ -55,7 +55,6 @@ def _scanned(loader: Any, target: batch_fields.Field, ignore_index: int, head: i
         picks = torch.randperm(len(loader.dataset))[:_SCANNED_SAMPLES]
         chunks = [chunk.tolist() for chunk in picks.split(loader.batch_size or 64)]
         order: list[Any] = chunks
-        keys = datasets.SampleKeys().table(loader.dataset, datasets.leaves(loader.dataset))
         if loader.batch_sampler is not None:
             probe = DataLoader(loader.dataset, batch_sampler=chunks, collate_fn=loader.collate_fn)
         else:
@@ -64,7 +63,7 @@ def _scanned(loader: Any, target: batch_fields.Field, ignore_index: int, head: i
             probe = DataLoader(loader.dataset, None, sampler=order, collate_fn=loader.collate_fn)
         for chunk, batch in zip(chunks if order is chunks else picks[:, None].tolist(), probe, strict=True):
             try:
-                rows = datasets.rows(keys[chunk])
+                rows = datasets.rows_behind(loader.dataset, np.asarray(chunk))
                 place = batch_fields.find_labels(batch, target, [np.asarray(chunk), rows], head)
                 labels = batch_fields.class_labels(batch, place)
             except batch_fields.NoLabels:

@@ -10,12 +10,10 @@ from torch import Tensor
 
 from lightning_nnlab._torch.batches import Integers
 from lightning_nnlab._torch.checks import check_choice, check_int, check_number
+from lightning_nnlab._torch.hashing import GOLDEN, mix
 from lightning_nnlab._torch.random_state import derive_seed
 
 Kind = Literal["symmetric", "uniform", "pair"] | Sequence[Sequence[float]]
-
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 
 
 class Corruption:
@@ -39,8 +37,8 @@ class Corruption:
 
     def draws(self, ids: Integers, seed: int, width: int = 1) -> NDArray[np.float64]:
         """(samples, width) numbers, one for each label: uniform in [0, 1) if it is redrawn, otherwise −1."""
-        bits = _mix(ids.astype(np.uint64)[:, None] * _GOLDEN + np.uint64(derive_seed(seed)))
-        bits = _mix(bits + np.arange(width, dtype=np.uint64) * _GOLDEN)
+        bits = mix(ids.astype(np.uint64)[:, None] * GOLDEN + np.uint64(derive_seed(seed)))
+        bits = mix(bits + np.arange(width, dtype=np.uint64) * GOLDEN)
         # The two halves are independent: a sample's wrong label does not change with the rate.
         chosen = (bits >> np.uint64(32)) < self.rate * 2.0**32
         return np.where(chosen, (bits & np.uint64(2**32 - 1)) * 2.0**-32, -1.0)
@@ -122,10 +120,3 @@ def _checked_matrix(kind: Any) -> NDArray[np.float64]:
                 f"each row of kind must be probabilities that sum to 1, got {row} in row {index}"
             )
     return matrix
-
-
-def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser: each input bit flips each output bit with probability ½."""
-    bits = (bits ^ (bits >> np.uint64(30))) * _MULTIPLIERS[0]
-    bits = (bits ^ (bits >> np.uint64(27))) * _MULTIPLIERS[1]
-    return bits ^ (bits >> np.uint64(31))

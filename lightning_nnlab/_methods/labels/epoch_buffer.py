@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_nnlab._methods.labels import probabilities
 from lightning_nnlab._methods.labels.probabilities import ClassProbabilities
+from lightning_nnlab._torch import sets
 from lightning_nnlab._torch.devices import upload
 
 Table = dict[str, Tensor]
@@ -22,6 +23,10 @@ _PADDING = 4096  # room for the samples that a distributed sampler repeats
 def take(table: Table, rows: Tensor | slice) -> tuple[ClassProbabilities, Tensor]:
     """The predictions and labels in these rows."""
     return ClassProbabilities(table["log_p"], table.get("classes")).rows(rows), table["labels"][rows]
+
+
+def is_among(ids: Tensor, others: Tensor) -> Tensor:
+    return torch.from_numpy(sets.is_among(ids.numpy(), others.numpy()))
 
 
 def passes(ids: Tensor) -> Iterator[Tensor]:
@@ -141,9 +146,19 @@ class EpochBuffer:
         table, self._accepted = self._accepted.view() if len(self) else {}, _Pile()
         return table
 
+    def keep(self, ids: Tensor) -> None:
+        """Drop the accepted rows of all other samples."""
+        if len(self) and not (is_kept := is_among((table := self._accepted.view())["ids"], ids)).all():
+            self._accepted = _Pile()
+            self._accepted.add({name: column[is_kept] for name, column in table.items()})
+
+    def ids(self) -> Tensor:
+        """Of the accepted rows."""
+        return self._accepted.view().get("ids", torch.empty(0, dtype=torch.int64))
+
     def distinct(self) -> int:
         """How many samples the accepted rows are of."""
-        return len(np.unique(self._accepted.view()["ids"].numpy())) if len(self) else 0
+        return len(np.unique(self.ids().numpy()))
 
     def state_dict(self) -> dict[str, Any]:
         self._compress()

@@ -1,20 +1,16 @@
 """The table of label issues: which rows it has, and writing it out."""
 
 import csv
-import os
 import uuid
-import zlib
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from fsspec.core import url_to_fs
-from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_nnlab._lightning.data import datasets
+from lightning_nnlab._methods.labels.roster import Listing, Origins, listed
 from lightning_nnlab._methods.labels.tracker import SampleTracker
 
 _ROWS_AT_ONCE = 2**14
@@ -40,43 +36,13 @@ class LabelIssues(NamedTuple):
     """The sample's id, where ids are strings. `index` is then only a hash of it."""
     loader: Tensor | None = None
     """Which training loader it belongs to, where several have labels."""
-
-
-class Roster(NamedTuple):
-    """The samples of one loader."""
-
-    loader: int
-    keys: Tensor
-    """Their ids in the tracker."""
-    positions: Tensor | None
-    """Theirs in the dataset, if a sampler draws from only a part of it."""
-
-    def rows(self) -> Tensor:
-        return torch.arange(len(self.keys)) if self.positions is None else self.positions
-
-
-def rosters(loaders: Sequence[Any], labelled: Sequence[int], keys: datasets.SampleKeys) -> list[Roster]:
-    """The samples of the loaders at the positions `labelled`. None at all if one is a stream."""
-    data = [getattr(loader, "dataset", None) for loader in loaders]
-    sources, found = [source for dataset in data for source in datasets.leaves(dataset)], []
-    for at in (at for at in labelled if at < len(loaders)):
-        if not datasets.is_indexed(data[at]):
-            return []
-        table = torch.from_numpy(keys.table(data[at], sources))
-        drawn = (getattr(sampler, "indices", None) for sampler in datasets.samplers(loaders[at]))
-        indices = next((x for x in drawn if isinstance(x, Sized)), None)
-        positions = None if indices is None else torch.as_tensor(indices, dtype=torch.int64).unique()
-        found.append(Roster(at, table if positions is None else table[positions], positions))
-    return found
-
-
-def digest(rosters: Sequence[Roster]) -> tuple[int, ...]:
-    return tuple(zlib.crc32(roster.keys.numpy()) for roster in rosters)  # type: ignore[arg-type]
-
-
-def listed(tracker: SampleTracker, rosters: Sequence[Roster]) -> Tensor:
-    """The ids of the samples to report on. Without rosters, all that have been seen."""
-    return torch.cat([x.keys for x in rosters]) if rosters else tracker.ids
+    source_row: Tensor | None = None
+    """The sample's row in your own dataset or table, behind any split."""
+    source: Tensor | None = None
+    """Which dataset that is, where several are joined."""
+    given_name: list[str] | None = None
+    suggested_name: list[str] | None = None
+    """The names of the two classes, where the dataset, datamodule or module lists them."""
 
 
 def ranking(tracker: SampleTracker, keys: Tensor) -> Tensor:
@@ -84,35 +50,38 @@ def ranking(tracker: SampleTracker, keys: Tensor) -> Tensor:
     return torch.from_numpy(tracker.column("score", keys).neg_().numpy().argsort(kind="stable"))
 
 
-def files(rosters: Sequence[Roster], loaders: Sequence[Any]) -> list[str] | None:
-    """The file of each listed sample, or `None` if no dataset has any."""
-    data = [loaders[x.loader].dataset for x in rosters]
-    if all(datasets.file_list(source) is None for dataset in data for source in datasets.leaves(dataset)):
-        return None
-
-    def of_leaf(leaf: Any) -> NDArray[Any]:
-        return np.array([os.fspath(x[0]) for x in datasets.file_list(leaf) or [("",)] * len(leaf)], object)
-
-    parts = zip((datasets.per_sample(x, of_leaf) for x in data), rosters, strict=True)
-    return [path for paths, x in parts for path in paths[x.rows().numpy()]]
-
-
 def issues(
-    tracker: SampleTracker, rosters: Sequence[Roster], paths: Sequence[str] | None, names: Mapping[int, str]
+    tracker: SampleTracker, listing: Listing, origins: Origins, names: Mapping[int, str], *, by_id: bool
 ) -> LabelIssues:
-    index = keys = listed(tracker, rosters)
+    """`names` are the string ids, by their hashes."""
+    keys = listed(tracker, listing)
     order = ranking(tracker, keys)
-    if rosters:
-        index = torch.cat([x.rows() for x in rosters])
-    loader = None
-    if len(rosters) > 1:
-        loader = torch.cat([torch.full_like(x.keys, x.loader) for x in rosters])[order]
-    keys, index = keys[order], index[order]
+    index = (torch.cat([x.rows() for x in listing]) if listing and not by_id else keys)[order]
+    loader = (
+        torch.cat([torch.full_like(x.keys, x.loader) for x in listing])[order] if len(listing) > 1 else None
+    )
+    keys = keys[order]
     score, suggested, flagged, _ = tracker.scores(keys)
-    files = None if paths is None else [paths[row] for row in order.numpy()]
-    ids = [names.get(key, "") for key in keys.tolist()] if names else None
     given = tracker.column("labels", keys).long()
-    return LabelIssues(index, given, suggested, score, flagged, files, ids, loader)
+    return LabelIssues(
+        index,
+        given,
+        suggested,
+        score,
+        flagged,
+        path=None if origins.paths is None else [origins.paths[row] for row in order.numpy()],
+        id=[names.get(key, "") for key in keys.tolist()] if names else None,
+        loader=loader,
+        source_row=None if origins.rows is None else origins.rows[order],
+        source=None if origins.sources is None else origins.sources[order],
+        given_name=_named(given, origins.classes),
+        suggested_name=_named(suggested, origins.classes),
+    )
+
+
+def _named(labels: Tensor, classes: Sequence[str]) -> list[str] | None:
+    names = dict(enumerate(classes))
+    return [names.get(label, "") for label in labels.tolist()] if names else None
 
 
 def write_csv(table: LabelIssues, path: str) -> None:
@@ -120,10 +89,14 @@ def write_csv(table: LabelIssues, path: str) -> None:
     system, target = url_to_fs(path)
     draft = f"{target}.{uuid.uuid4().hex[:8]}.tmp"
     system.makedirs(target.rpartition("/")[0], exist_ok=True)
+    columns = {name: column for name, column in table._asdict().items() if column is not None}
+    # A spreadsheet needs the byte-order mark to read UTF-8, and some programs stumble on it.
+    is_ascii = all(all(map(str.isascii, x)) for x in columns.values() if isinstance(x, list))
     try:
-        with system.open(draft, "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        with system.open(
+            draft, "w", encoding="ascii" if is_ascii else "utf-8-sig", errors="surrogateescape", newline=""
+        ) as file:
             writer = csv.writer(file, lineterminator="\n")
-            columns = {name: column for name, column in table._asdict().items() if column is not None}
             writer.writerow(columns)
             for start in range(0, len(table.index), _ROWS_AT_ONCE):
                 cells = (_cells(name, x[start : start + _ROWS_AT_ONCE]) for name, x in columns.items())

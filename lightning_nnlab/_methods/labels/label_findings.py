@@ -14,15 +14,15 @@ _MEMORIZED, _FALL = 0.3, 0.1
 
 
 def scalars(
-    tracker: SampleTracker, summary: EpochSummary, keys: Tensor, *, injected: bool
+    tracker: SampleTracker, summary: EpochSummary, fair: Tensor | None, *, injected: bool
 ) -> dict[str, float]:
-    """The summary tags for the samples `keys`. A share of nothing is left out."""
-    flagged, seen = tracker.column("flagged", keys), tracker.column("labels", keys) >= 0
+    """The summary tags, over the samples `fair` or else all. A share of nothing is left out."""
+    flagged, seen = tracker.column("flagged", fair), tracker.column("labels", fair) >= 0
     values = {name: value for name, value in summary._asdict().items() if name != "noise_rate"}
     if not math.isnan(summary.noise_rate):
         values["noise_rate"] = _share(flagged, seen)
     if injected:
-        corrupted, correct = tracker.column("marks", keys), tracker.column("correct", keys)
+        corrupted, correct = tracker.column("marks", fair), tracker.column("correct", fair)
         values["clean_accuracy"] = _share(correct, seen & ~corrupted)
         values["corrupted_accuracy"] = _share(correct, corrupted)
         values["precision"], values["recall"] = _share(corrupted, flagged), _share(flagged, corrupted)
@@ -37,14 +37,18 @@ def _share(hits: Tensor, among: Tensor) -> float:
 def findings(
     tracker: SampleTracker,
     summary: EpochSummary,
-    keys: Tensor,
+    fair: Tensor | None,
+    total: int,
     peak: tuple[float, int],
     group: str,
     file: str,
 ) -> Iterator[tuple[str, Finding | None]]:
-    """Each topic with its finding, or `None`. `peak` is the best separation so far, with its epoch."""
-    flagged = int(tracker.column("flagged", keys).count_nonzero())
-    seen = int((tracker.column("labels", keys) >= 0).count_nonzero())
+    """Each topic with its finding, or `None`. `peak` is the best separation so far, with its epoch.
+
+    `total` counts the training samples, if that is known.
+    """
+    flagged = int(tracker.column("flagged", fair).count_nonzero())
+    seen = int((tracker.column("labels", fair) >= 0).count_nonzero())
     noisy = flagged >= max(_FEWEST, NOTABLE * seen)
 
     def finding(kind: str, holds: bool, evidence: str, remedy: str) -> tuple[str, Finding | None]:
@@ -70,8 +74,8 @@ def findings(
     )
     yield finding(
         "unseen",
-        len(keys) - seen > NOTABLE * len(keys),
-        f"{len(keys) - seen:,} of {len(keys):,} were never trained on, or are ignored by the loss",
+        total - seen > NOTABLE * total,
+        f"{total - seen:,} of {total:,} were never trained on, or are ignored by the loss",
         "they have no score, so train on all the data to check them",
     )
 

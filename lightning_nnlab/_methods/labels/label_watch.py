@@ -34,6 +34,7 @@ CLASH = (
     "each rank has a dataset of its own, so a position does not say which sample it is. Put an id in each sample "
     "and name that field with sample_id="
 )
+NOT_UNIQUE = "samples with different labels have the same id. Name a field that is unique with sample_id="
 UNSTABLE = (
     "the samples' labels change from epoch to epoch, so they have no history. If the dataset is reordered or "
     "draws its samples at random, put an id in each sample and name that field with sample_id="
@@ -219,8 +220,8 @@ def without_copies(tables: list[Table]) -> list[Table]:
 
 
 def clash(tables: list[Table]) -> bool:
-    """Whether the ranks use the same ids for different samples, as their labels show."""
-    if len(tables) < 2:
+    """Whether the same ids are used for different samples, as their labels show."""
+    if not tables:
         return False
     ids, order = torch.cat([table["ids"] for table in tables]).sort()
     labels, twice = torch.cat([table["labels"] for table in tables])[order], ids[1:] == ids[:-1]

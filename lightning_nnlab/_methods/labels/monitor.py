@@ -12,12 +12,22 @@ from PIL import Image
 from pytorch_lightning import Trainer
 
 from lightning_nnlab._lightning import logs, loop, ranks
-from lightning_nnlab._lightning.data import arrival, batch_fields, datasets, loader_tap
+from lightning_nnlab._lightning.data import batch_fields, datasets, loader_tap
+from lightning_nnlab._lightning.data.loaded import Loaded
+from lightning_nnlab._lightning.follower import Follower, FollowerRun, FollowerState
 from lightning_nnlab._lightning.monitor import FAILED, MonitorState
 from lightning_nnlab._lightning.other_callbacks import callbacks
-from lightning_nnlab._methods.labels import issue_table, label_findings, label_watch, pictures
+from lightning_nnlab._methods.labels import (
+    issue_table,
+    label_findings,
+    label_watch,
+    pictures,
+    roster,
+    streams,
+)
 from lightning_nnlab._methods.labels.critical_samples import CriticalRun, CriticalSamples
-from lightning_nnlab._methods.labels.issue_table import LabelIssues, Roster
+from lightning_nnlab._methods.labels.issue_table import LabelIssues
+from lightning_nnlab._methods.labels.roster import Origins, Roster
 from lightning_nnlab._methods.labels.tracker import SampleDynamics, SampleTracker
 from lightning_nnlab._torch.checks import check_bool, check_number
 
@@ -25,7 +35,7 @@ _STEPS_PER_MEETING = 256
 
 
 @dataclass
-class MemorizationState(MonitorState):
+class MemorizationState(FollowerState, MonitorState):
     tracker: SampleTracker = field(default_factory=SampleTracker)
     steps: int = 0
     sites: dict[str, tuple[Any, ...]] = field(default_factory=dict)
@@ -36,27 +46,29 @@ class MemorizationState(MonitorState):
     loaders: list[int] = field(default_factory=list)
     """The positions of the training loaders that have labels."""
     rosters: list[Roster] = field(default_factory=list)
-    paths: list[str] | None = None
+    origins: Origins | None = None
+    """Kept only once the fit has ended, since they would swell every checkpoint."""
     names: dict[int, str] = field(default_factory=dict)
-    version: str = ""
+    thinning: int = 0
+    """How often a long stream's samples have been halved."""
+    by_id: bool = False
     peak: tuple[float, int] = (-1.0, 0)
     logged: dict[str, float] = field(default_factory=lambda: {"separation": 0.0, "memorized": 0.0})
 
 
 @dataclass
-class MemorizationRun(CriticalRun):
+class MemorizationRun(FollowerRun, CriticalRun):
     tap: loader_tap.SampleTap = field(init=False)
     watch: label_watch.LabelWatch = field(init=False)
     is_watching: bool = False
-    data: list[Any] | None = None
-    """The training loaders, as of the last whole epoch."""
-    version: str | None = None
-    """As of this epoch's start: a later one is of data still to come."""
+    loaded: Loaded | None = None
+    """The training data, as of the last whole epoch."""
+    has_removals: bool = False
     distinct: int = 0
     written: str | None = None
 
 
-class MemorizationMonitor(CriticalSamples):
+class MemorizationMonitor(Follower, CriticalSamples):
     """Rank the training labels by how likely they are to be wrong, flag the worst, and say when memorisation begins.
 
     It follows each sample's logits through the fit, as `functional.SampleTracker` describes, and writes
@@ -106,30 +118,35 @@ class MemorizationMonitor(CriticalSamples):
 
     def state_dict(self) -> dict[str, Any]:
         plain, state = super().state_dict(), self.state
-        return plain | {"tracker": state.tracker.state_dict(), "rosters": list(map(tuple, state.rosters))}
+        rosters, origins = list(map(tuple, state.rosters)), state.origins and tuple(state.origins)
+        return plain | {"tracker": state.tracker.state_dict(), "rosters": rosters, "origins": origins}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self.state.tracker = SampleTracker()
-        self.state.tracker.load_state_dict(state_dict["tracker"])
-        self.state.rosters = [Roster(*fields) for fields in self.state.rosters]
+        state = self.state
+        state.tracker = SampleTracker()
+        state.tracker.load_state_dict(state_dict["tracker"])
+        state.rosters = [Roster(*fields) for fields in state.rosters]
+        state.origins = Origins(*state.origins) if state.origins else Origins(state_dict.get("paths"))
 
     def label_issues(self) -> LabelIssues:
         """The rows of `label_issues.csv`, the most suspect first. During a fit they are as of the last whole epoch."""
         state = self._measured()
-        return issue_table.issues(state.tracker, state.rosters, self._paths(), state.names)
+        return issue_table.issues(
+            state.tracker, state.rosters, self._origins(), state.names, by_id=state.by_id
+        )
 
     def dynamics(self) -> SampleDynamics:
         """Each sample's margin, confidence, forgetting events and first-learned epoch, in `label_issues` order."""
         tracker = self._measured().tracker
-        keys = issue_table.listed(tracker, self.state.rosters)
+        keys = roster.listed(tracker, self.state.rosters)
         return tracker.dynamics(keys[issue_table.ranking(tracker, keys)])
 
     def prepare(self, trainer: Trainer) -> None:
         self.run.tap = self.cleanup.enter_context(loader_tap.tap(trainer))
 
     def start(self, trainer: Trainer) -> None:
-        self.state.paths = None  # they would swell every checkpoint
+        self.state.origins = None
         counts = [datasets.sample_count(loader) or 0 for loader in loop.train_loaders(trainer)]
         visits = self.state.tracker.visits
         visits.expected_samples = max(visits.expected_samples, *ranks.gather(trainer, sum(counts)))
@@ -143,8 +160,11 @@ class MemorizationMonitor(CriticalSamples):
 
     def before_batch(self, trainer: Trainer, batch: Any) -> None:
         if not loop.only_forwards(trainer):
+            if loop.opens_step(trainer):
+                if self.has_arrived(trainer):
+                    self._note_arrival()
+                self.catch_up()
             with self._watching():
-                self.run.version = self.run.version or arrival.data_version(trainer)
                 self.run.watch.begin(self.state.steps, self.step_cleanup)
 
     def after_batch(self, trainer: Trainer) -> None:
@@ -163,9 +183,10 @@ class MemorizationMonitor(CriticalSamples):
             visits, rounds = self.state.tracker.visits, 3 if self.run.even else 2
             if len(visits) >= rounds * self.run.distinct:
                 self.run.distinct = visits.distinct()
-                if len(visits) >= rounds * self.run.distinct > 0:
-                    self._end_epoch(trainer)
-                    self.publish_if_due(trainer)
+            has_come_round = len(visits) >= rounds * self.run.distinct > 0
+            if has_come_round or (len(visits) >= streams.WINDOW and self._is_stream()):
+                self._end_epoch(trainer)
+                self.publish_if_due(trainer)
 
     def after_epoch(self, trainer: Trainer) -> None:
         cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
@@ -178,23 +199,51 @@ class MemorizationMonitor(CriticalSamples):
             self._give_up(self.run.watch.why_nothing())
         if self.active:
             self.report_if_unvalidated()
-            self.state.paths, self.run.has_news = self._paths(), True
+            self.state.origins, self.run.has_news = self._origins(), True
 
     def interrupted(self, trainer: Trainer) -> None:
-        self.state.paths = self._paths()
-        self.publish_if_due(trainer, now=True)  # keep what the finished epochs have shown
+        """Keep what the finished epochs have shown. If there are none, or in a stream, add this rank's latest steps."""
+        state = self.state
+        if (
+            self.run.is_watching
+            and self.run.data.loaded
+            and (not len(state.tracker.ids) or self._is_stream())
+        ):
+            self._take_in([(state.tracker.visits.collect(), self.run.watch.notes())])
+            self._judge_epoch(trainer)
+        state.origins = self._origins()
+        self.publish_if_due(trainer, now=True)
+
+    def forget_samples(self) -> None:
+        if len(self.state.tracker.ids):
+            self.warn("its history is of other data than the checkpoint's record of samples, and is dropped")
+        self.state.tracker.keep(torch.empty(0, dtype=torch.int64))
+        self.state.rosters = []
+
+    def _note_arrival(self) -> None:
+        change = self.run.data.record.change
+        self.run.has_removals |= change.removed > 0
+        if change.shifts_labels:  # the old predictions are of other classes
+            self.state.tracker.keep(torch.empty(0, dtype=torch.int64))
+
+    def _is_stream(self) -> bool:
+        loaders = self.run.data.loaded.loaders if self.run.data.loaded else []
+        return any(loaders[at] is None for at in self.state.loaders if at < len(loaders))
 
     def merge_ranks(self, trainer: Trainer) -> None:
         """Every rank takes in every rank's batches, so any one of them holds the whole state."""
         if not self.active or not self.run.is_watching:
             return
-        state = self.state
-        own = state.tracker.visits.collect(), self.run.watch.notes()
-        tables, everyone = zip(*ranks.gather(trainer, own), strict=True)
+        self._take_in(ranks.gather(trainer, (self.state.tracker.visits.collect(), self.run.watch.notes())))
+
+    def _take_in(self, parts: list[tuple[Any, label_watch.Notes]]) -> None:
+        state, (tables, everyone) = self.state, zip(*parts, strict=True)
         visits = label_watch.without_copies(list(tables))
         if any(x.mixed for x in everyone):
             self._give_up(label_watch.OtherTask(*label_watch.MIXED))
-        elif label_watch.clash(visits):
+        elif self.sample_id is not None and label_watch.clash(visits):
+            self.cannot_work(label_watch.NOT_UNIQUE)
+        elif len(visits) > 1 and label_watch.clash(visits):
             self.cannot_work(label_watch.CLASH)
         if not self.active:
             return
@@ -230,14 +279,19 @@ class MemorizationMonitor(CriticalSamples):
 
     def _end_epoch(self, trainer: Trainer) -> None:
         self.merge_ranks(trainer)
+        self._judge_epoch(trainer)
+
+    def _judge_epoch(self, trainer: Trainer) -> None:
         state, tracker = self.state, self.state.tracker
         if not self.active or not (len(tracker.visits) or tracker.visits.non_finite):
             return
         self.report("non_finite", label_findings.non_finite(tracker.visits.non_finite), warn=True)
         tracker.visits.non_finite = self.run.distinct = 0
-        self._update_sample_index(trainer)
+        self._update_rosters()
         known = len(tracker.ids)
-        if (summary := tracker.end_epoch(trainer.current_epoch)) is None:
+        if (
+            summary := tracker.end_epoch(trainer.current_epoch, streams.fair(tracker.ids, state.thinning))
+        ) is None:
             return
         if tracker.replacements > 1:
             self.cannot_work(label_watch.UNSTABLE)
@@ -248,37 +302,47 @@ class MemorizationMonitor(CriticalSamples):
         state.rosters = [
             x._replace(keys=tracker.ids) if torch.equal(x.keys, tracker.ids) else x for x in state.rosters
         ]
-        keys = issue_table.listed(tracker, state.rosters)
+        if self._is_stream() and len(tracker.ids) > streams.MOST:
+            state.thinning = streams.thin(tracker, state.names, state.thinning)
+        if state.thinning:
+            self.note(
+                "stream",
+                f"of so long a stream it keeps 1 sample in {2**state.thinning}, and the most suspect",
+            )
+        fair, total = streams.fair(tracker.ids, state.thinning), sum(len(x.keys) for x in state.rosters)
         injected = bool(callbacks(trainer, "LabelNoise"))
-        state.logged = label_findings.scalars(tracker, summary, keys, injected=injected)
+        state.logged = label_findings.scalars(tracker, summary, fair, injected=injected)
         self.log_scalars(trainer, state.logged)
-        found = label_findings.findings(tracker, summary, keys, state.peak, self.group, self._file)
+        found = label_findings.findings(tracker, summary, fair, total, state.peak, self.group, self._file)
         for topic, finding in found:
             self.report(topic, finding)
         self.run.has_news = True
 
-    def _update_sample_index(self, trainer: Trainer) -> None:
-        """Note which samples the training data now has, and where. Collective."""
-        state, rosters, version = self.state, [], self.run.version or self.state.version
-        self.run.version, self.run.data = None, list(map(loader_tap.untapped, loop.train_loaders(trainer)))
-        if self.sample_id is None:
-            rosters = issue_table.rosters(self.run.data, state.loaders, self.run.tap.keys)
-        digests, versions = zip(*ranks.gather(trainer, (issue_table.digest(rosters), version)), strict=True)
-        if len(set(digests)) > 1:  # each rank has its own part of the data, and positions mean nothing
-            rosters = []
-        if rosters and versions[0] != state.version and digests[0] == issue_table.digest(state.rosters):
-            state.tracker.forget()  # new data in the same places
-        state.rosters, state.version = rosters, versions[0]
+    def _update_rosters(self) -> None:
+        """Note which samples the training data now has, and where, and drop the others."""
+        state, data, by_id = self.state, self.run.data, self.sample_id is not None
+        if data.loaded is self.run.loaded and state.rosters:
+            return
+        state.rosters, state.by_id = roster.rosters(data, state.loaders, by_id=by_id), by_id
+        if data.loaded is not self.run.loaded and not data.record.resamples and not self._is_stream():
+            present = roster.present(data, state.rosters, by_id=by_id)
+            if present is not None or self.run.has_removals:
+                state.tracker.keep(state.tracker.visits.ids() if present is None else present)
+        self.run.loaded, self.run.has_removals = data.loaded, False
 
     @property
     def _file(self) -> str:
         return f"label_issues{self.group.removeprefix(self.tag)}.csv"
 
-    def _paths(self) -> list[str] | None:
-        return issue_table.files(self.state.rosters, self.run.data) if self.run.data else self.state.paths
+    def _origins(self) -> Origins:
+        if self.run.loaded is None:
+            return self.state.origins or Origins()
+        trainer = self.run.data.trainer
+        classes = self.run.data.catalogue.classes or datasets.class_names([trainer.lightning_module])
+        return roster.origins(self.run.loaded, self.state.rosters, classes)
 
     def publish(self, trainer: Trainer) -> None:
-        state, loaders = self.state, self.run.data
+        state, loaded = self.state, self.run.loaded
         if not trainer.is_global_zero or trainer.fast_dev_run or not len(state.tracker.ids):  # type: ignore[attr-defined]
             return
         path = f"{logs.folder(trainer)}/{self._file}"
@@ -286,13 +350,21 @@ class MemorizationMonitor(CriticalSamples):
         self.run.written = path
         if viewers := logs.viewers(trainer):
             self.log_chart(trainer, "scores", lambda: pictures.score_panels(table))
-            data = {x.loader: loaders[x.loader].dataset for x in state.rosters if loaders}
-            holders = [loop.datamodule(trainer), trainer.lightning_module]
-            if data and (sheet := pictures.suspects(table, data, holders)) is not None:
+            data = {
+                x.loader: rows.dataset for x in state.rosters if loaded and (rows := loaded.loaders[x.loader])
+            }
+            if data and (sheet := pictures.suspects(table, data, self._positions())) is not None:
                 logs.image(trainer, f"{self.group}/suspects", sheet, upload=self.upload_samples)
                 if not self.upload_samples and any(viewer.uploads for viewer in viewers):
                     with fsspec.open(f"{path.removesuffix('.csv')}.png", "wb") as file:
                         Image.fromarray(sheet).save(file, "PNG")
+
+    def _positions(self) -> torch.Tensor:
+        """Of the table's rows, each in its dataset."""
+        tracker, rosters = self.state.tracker, self.state.rosters
+        return torch.cat([x.rows() for x in rosters])[
+            issue_table.ranking(tracker, roster.listed(tracker, rosters))
+        ]
 
     def _measured(self) -> MemorizationState:
         if not len(self.results().tracker.ids):

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pytorch_lightning import Trainer
 
-from lightning_nnlab._lightning import ranks
-from lightning_nnlab._lightning.callback import NNLabCallback, Run
-from lightning_nnlab._lightning.data import batch_fields, loader_tap
+from lightning_nnlab._lightning import loop, ranks
+from lightning_nnlab._lightning.data import batch_fields, format_1, loader_tap
+from lightning_nnlab._lightning.follower import Follower, FollowerRun
 from lightning_nnlab._methods.labels import class_count, noise_record
 from lightning_nnlab._methods.labels.corruption import Corruption, Kind
 from lightning_nnlab._methods.labels.label_places import LabelPlaces
@@ -26,18 +26,20 @@ _ADVICE = {
 
 
 @dataclass
-class NoiseRun(Run):
+class NoiseRun(FollowerRun):
     tap: loader_tap.SampleTap = field(init=False)
     places: LabelPlaces = field(init=False)
     draws: dict[int, tuple[Integers, NDArray[np.float64]]] = field(default_factory=dict)
     """For each loader, its samples' keys and their random numbers."""
+    loaded: object = None
+    """The data that the record's indices refer to."""
 
 
-class LabelNoise(NNLabCallback):
+class LabelNoise(Follower):
     """Corrupt a share of the training labels, as they leave the loader. The dataset and validation stay clean.
 
     A sample's label depends only on `seed` and the sample's identity, so it is the same in every epoch, on every
-    rank and after the data grows.
+    rank and after the data has been edited.
 
     Args:
         rate: The chance that a sample's label is redrawn.
@@ -106,6 +108,16 @@ class LabelNoise(NNLabCallback):
             raise ValueError(f"{self.name}: {places.why_none}")
         if not places.saw_a_batch and batch is not None:
             self.cannot_work("the training batches did not pass through it, so their labels are still clean")
+        if loop.opens_step(trainer):
+            self.has_arrived(trainer)
+            self.catch_up()
+        if (loaded := self.run.data.loaded) is not self.run.loaded and loaded is not None:
+            self.run.loaded = loaded
+            self._record.settle(self.state)
+            for at, rows in enumerate(loaded.loaders if len(self.state.corrupted) else ()):
+                ids = self.run.data.present(at) if self.sample_id is None else self.run.data.ids(at)
+                if rows is not None and ids is not None and len(ids):
+                    self.state.corrupted = noise_record.moved(self.state.corrupted, at, rows.positions, ids)
 
     def after_epoch(self, trainer: Trainer) -> None:
         counts = self._record.take_counts(self.state)
@@ -153,10 +165,11 @@ class LabelNoise(NNLabCallback):
     def _draws(self, part: loader_tap.Samples, ids: Integers, width: int) -> NDArray[np.float64]:
         """Hashing a whole dataset once an epoch costs far less than hashing each batch."""
         seed = self.seed + self.ordinal * 2**32
+        as_keyed = partial(format_1.as_keyed_then, self.run.data.record)
         if part.table is None or ids is not part.keys or width > 1:
-            return self._corruption.draws(ids, seed, width)
+            return self._corruption.draws(as_keyed(ids) if ids is part.keys else ids, seed, width)
         known = self.run.draws
         if part.loader not in known or known[part.loader][0] is not part.table:
-            known[part.loader] = part.table, self._corruption.draws(part.table, seed)
+            known[part.loader] = part.table, self._corruption.draws(as_keyed(part.table), seed)
         draws: NDArray[np.float64] = known[part.loader][1][part.indices]
         return draws

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_nnlab._lightning.callback import State
+from lightning_nnlab._lightning.follower import FollowerState
 from lightning_nnlab._torch.batches import Integers
 
 
@@ -33,7 +33,7 @@ _WAITING_LABELS = 2**18
 
 
 @dataclass
-class NoiseState(State):
+class NoiseState(FollowerState):
     num_classes: int | None = None
     corrupted: Tensor = field(default_factory=NO_ROWS.clone)
 
@@ -48,6 +48,15 @@ def merged(blocks: Sequence[Tensor]) -> Tensor:
     rows = rows[np.lexsort(rows.T[3:])]  # stable, by id, loader and position
     rows = rows[np.append((rows[1:, 3:] != rows[:-1, 3:]).any(1), True)[: len(rows)]]
     return torch.from_numpy(rows[np.lexsort(rows.T[[3, 0, 4]])])
+
+
+def moved(rows: Tensor, loader: int, positions: Integers, ids: Integers) -> Tensor:
+    """The record once this loader has these ids at these positions. Samples that have gone are left out."""
+    order, found = ids.argsort(kind="stable"), rows.numpy().copy()
+    at = order[np.minimum(np.searchsorted(ids[order], found[:, -1]), len(ids) - 1)]
+    is_own = found[:, -2] == loader
+    found[is_own, 0] = positions[at[is_own]]
+    return merged([torch.from_numpy(found[~is_own | (ids[at] == found[:, -1])])])
 
 
 class NoiseRecord:

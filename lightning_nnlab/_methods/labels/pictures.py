@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 from PIL.Image import Image
+from torch import Tensor
 
-from lightning_nnlab._lightning.data import datasets
 from lightning_nnlab._methods.labels.issue_table import LabelIssues
 from lightning_nnlab._report import charts
 from lightning_nnlab._torch.batches import as_tensor, fields
@@ -28,16 +28,22 @@ def score_panels(table: LabelIssues) -> list[charts.Panel]:
     return [charts.Panel("Samples by score", "score (higher is more suspect)", centres, counts, log_y=True)]
 
 
-def suspects(table: LabelIssues, data: dict[int, Any], holders: Sequence[Any]) -> charts.Picture | None:
-    """The top of the ranking, if the samples of `data`, the datasets by loader, hold pictures."""
+def suspects(table: LabelIssues, data: dict[int, Any], positions: Tensor) -> charts.Picture | None:
+    """The top of the ranking, if the samples of `data`, the datasets by loader, hold pictures.
+
+    `positions` has each row's place in its dataset.
+    """
     images, captions = [], []
     with Snapshot(*data.values(), data=True), borrowed_rng("suspects"):
         for at in range(min(_SHOWN, int(table.score.isfinite().count_nonzero()))):
             dataset = data[next(iter(data)) if table.loader is None else int(table.loader[at])]
-            if (image := _image(dataset, index := int(table.index[at]))) is None:
+            if (image := _image(dataset, int(positions[at]))) is None:
                 return None
-            names = datasets.class_names([*datasets.nested(dataset), *holders])
-            given, likely = (_name(names, int(column[at])) for column in (table.given, table.suggested))
+            given, likely = (
+                _name(table.given_name, table.given, at),
+                _name(table.suggested_name, table.suggested, at),
+            )
+            index = int(table.index[at]) if table.id is None else int(positions[at])
             images.append(image)
             captions.append(
                 [f"#{index}{'' if table.flagged[at] else ' unflagged'}", f"given {given}", f"likely {likely}"]
@@ -45,8 +51,8 @@ def suspects(table: LabelIssues, data: dict[int, Any], holders: Sequence[Any]) -
     return charts.sheet(images, captions) if images else None
 
 
-def _name(names: Sequence[str], label: int) -> str:
-    return names[label] if label < len(names) and charts.can_write(names[label]) else str(label)
+def _name(names: Sequence[str] | None, labels: Tensor, at: int) -> str:
+    return names[at] if names and names[at] and charts.can_write(names[at]) else str(int(labels[at]))
 
 
 def _image(dataset: Any, index: int) -> charts.Picture | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_nnlab._methods.labels import probabilities
-from lightning_nnlab._methods.labels.epoch_buffer import EpochBuffer, Table, passes, shorten, take
+from lightning_nnlab._methods.labels.epoch_buffer import EpochBuffer, Table, is_among, passes, shorten, take
 from lightning_nnlab._methods.labels.scores import LabelScores, score_probabilities
 
 _POWER = 8  # an epoch whose separation is a tenth lower counts 0.43 times as much
@@ -118,11 +118,12 @@ class SampleTracker:
             raise ValueError(f"ids must be {len(labels)} integers, got {ids.dtype} {tuple(ids.shape)}")
         self.visits.add(ids, logits.clone(), labels, marks, time)
 
-    def end_epoch(self, epoch: int | None = None) -> EpochSummary | None:
+    def end_epoch(self, epoch: int | None = None, fair: Tensor | None = None) -> EpochSummary | None:
         """Take in the batches since the last call, and judge the labels again. `None` if there were none.
 
         A sample counts once in an epoch, so a sampler's padding is left out. An epoch in which most samples came
-        several times counts as several.
+        several times counts as several. If some samples were kept for being suspect, `fair` lists the others:
+        only they and this epoch's are judged again.
         """
         seen = self.visits.drain()
         if not seen:
@@ -132,11 +133,18 @@ class SampleTracker:
             self.forget()
         for order in passes(seen["ids"]):
             summary = self._absorb(seen, order, self.epochs if epoch is None else epoch)
+        judged = None if fair is None else is_among(self.ids, torch.cat([fair, seen["ids"]]))
         del seen, order
         self.epochs += 1
         self.visits.expected_samples = max(self.visits.expected_samples, len(self.ids))
-        self._judge()
+        self._judge(slice(None) if judged is None else judged)
         return summary._replace(noise_rate=self._noise_rate)
+
+    def keep(self, ids: Tensor) -> None:
+        """Drop every sample but these, also from the epoch in progress."""
+        if not (is_kept := is_among(self.ids, ids)).all():
+            self._table = {name: column[is_kept] for name, column in self._table.items()}
+        self.visits.keep(ids)
 
     def forget(self) -> None:
         """Drop every history, as when the ids have come to mean other samples. The epoch in progress stays."""
@@ -262,16 +270,17 @@ class SampleTracker:
         forgot = int(forgotten.count_nonzero()) / len(rows)
         return EpochSummary(math.nan, memorized, accuracy - matters * memorized, forgot)
 
-    def _judge(self) -> None:
+    def _judge(self, rows: Tensor | slice) -> None:
         table = self._table
-        verdict = score_probabilities(*take(table, slice(None)))
-        before, self._disputed = self._disputed, int((verdict.score > 0).count_nonzero()) / len(self.ids)
-        table.update(score=verdict.score, suggested=verdict.suggested, flagged=verdict.flagged)
+        verdict = score_probabilities(*take(table, rows))
+        before, self._disputed = self._disputed, int((verdict.score > 0).count_nonzero()) / len(verdict.score)
+        for name in ("score", "suggested", "flagged"):
+            table[name][rows] = getattr(verdict, name)
         self._noise_rate = verdict.noise_rate
         # A network that is still shedding mistakes fast, and has more to shed, makes confident ones too.
         if before - self._disputed > _STILL_LEARNING and self._disputed > 1.2 * verdict.noise_rate > 0:
             self._noise_rate = math.nan
-            table["flagged"].zero_()
+            table["flagged"][rows] = False
 
 
 def _weights(visits: Tensor, correct: Tensor, disputed: Tensor, *, arrival: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """What `ShrinkAndPerturb` and `Retrain` share: when a new round starts, and all that must restart with it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, final
 
@@ -9,22 +9,23 @@ from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 
 from lightning_nnlab._lightning import loop, optimizers, other_callbacks, ranks, sharding
-from lightning_nnlab._lightning.callback import NNLabCallback, Run, State, peers
-from lightning_nnlab._lightning.data.arrival import Arrivals, DataRecord
+from lightning_nnlab._lightning.callback import NNLabCallback, peers
+from lightning_nnlab._lightning.data import batch_fields
+from lightning_nnlab._lightning.follower import Follower, FollowerRun, FollowerState
 from lightning_nnlab._methods.retraining.pretrained import pretrained_layers
 from lightning_nnlab._torch.capture import eager
 from lightning_nnlab._torch.checks import check_choice, check_int
 from lightning_nnlab._torch.internals import BatchNorm
 from lightning_nnlab._torch.modules import Selector, check_selector, listing, named_layers, select
+from lightning_nnlab._torch.ranks import Ballot
 
 _LONGEST_REFRESH = 100
 
 
 @dataclass
-class RestartState(State):
+class RestartState(FollowerState):
     events: list[int] = field(default_factory=list)
     count: int = 0
-    data: DataRecord = field(default_factory=DataRecord)
     started: bool = False
     """Whether this fit, or the one that it resumes, has trained."""
     epoch: int = -1
@@ -39,14 +40,14 @@ class Decision(NamedTuple):
     """What is to happen before this step. It enters the state only once it has, so that a retry still fires."""
 
     is_due: bool
-    data: DataRecord
+    has_arrived: bool
     was_triggered: bool
 
 
 @dataclass
-class RestartRun(Run):
+class RestartRun(FollowerRun):
     initial: optimizers.InitialOptimizerState = field(init=False)
-    arrivals: Arrivals = field(init=False)
+    triggers: Ballot | None = None
     decision: Decision | None = None
     is_first_step: bool = True
 
@@ -57,7 +58,7 @@ def candidates(trainer: Trainer, *, fresh: bool) -> dict[str, nn.Module]:
     return {name: x for name, x in named_layers(trainer.lightning_module).items() if name not in aligned}
 
 
-class Restarting(NNLabCallback):
+class Restarting(Follower):
     """Calls `change` just before a training step, and then restarts the optimiser, the schedule and BatchNorm."""
 
     state: RestartState
@@ -65,8 +66,11 @@ class Restarting(NNLabCallback):
     every_n_train_steps: int | None = None
     reset_optimizer = restart_schedule = _new_round = True
 
-    def __init__(self, when: str | Sequence[int], modules: Selector, seed: int) -> None:
+    def __init__(
+        self, when: str | Sequence[int], modules: Selector, sample_id: batch_fields.Field, seed: int
+    ) -> None:
         super().__init__()
+        self.sample_id = batch_fields.check_field("sample_id", sample_id)
         self.when: str | list[int]
         if isinstance(when, (list, tuple, range)) and when:
             self.when = sorted(check_int("each epoch in when", epoch) for epoch in when)
@@ -95,8 +99,10 @@ class Restarting(NNLabCallback):
         return list(self.results().events)
 
     def trigger(self) -> None:
-        """Ask for one event before the next optimiser step. Any one rank may call it."""
+        """Ask for one event before the next optimiser step. If only some ranks ask, it may come a step later."""
         self.results().triggered = True
+        if self.run.triggers is not None and self.run.decision is None:
+            self.run.triggers.ask()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         asked = self.state.triggered and not self.state.started  # before the resume, so not in the checkpoint
@@ -116,7 +122,8 @@ class Restarting(NNLabCallback):
     @final
     def before_training(self, trainer: Trainer) -> None:
         select(trainer.lightning_module, self.modules)
-        self.run.initial, self.run.arrivals = optimizers.InitialOptimizerState(trainer), Arrivals(self.warn)
+        self.run.initial = optimizers.InitialOptimizerState(trainer)
+        self.run.triggers = self.run.data.ballot(self.state_key)
 
     @final
     def start(self, trainer: Trainer) -> None:
@@ -130,9 +137,9 @@ class Restarting(NNLabCallback):
     def decide(self, trainer: Trainer) -> Decision:
         """Once for each step: as it starts, unless a subclass has asked sooner. Collective."""
         if self.run.decision is None:
-            data = replace(self.state.data)
-            arrived, triggered = self.run.arrivals.check(trainer, data, self.state.triggered)
-            self.run.decision = Decision(triggered or self._is_due(trainer, arrived), data, triggered)
+            arrived = self.has_arrived(trainer)
+            triggered = self.run.triggers is not None and self.run.triggers.poll(self.state.triggered)
+            self.run.decision = Decision(triggered or self._is_due(trainer, arrived), arrived, triggered)
         return self.run.decision
 
     @final
@@ -142,12 +149,13 @@ class Restarting(NNLabCallback):
             return
         if loop.opens_step(trainer):
             run.initial.note_new(trainer)
-            is_due, data, was_triggered = self.decide(trainer)
+            is_due, _, was_triggered = self.decide(trainer)
             if self.keeps_pretrained and state.pretrained is None:
                 self._find_pretrained(trainer, fresh=not (is_due or trainer.global_step))
             if is_due:
                 self._fire(trainer, trainer.lightning_module)
-            state.data, state.started, state.epoch = data, True, trainer.current_epoch
+            self.catch_up()
+            state.started, state.epoch = True, trainer.current_epoch
             state.triggered &= not was_triggered
             if run.is_first_step or (is_due and (self._new_round or state.count % 100 == 1)):
                 self._log(trainer)
@@ -156,11 +164,15 @@ class Restarting(NNLabCallback):
             self._refresh_batch_norm(trainer, state.batches_since)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_validation_start(trainer, pl_module)
+        self._fill_averages(trainer)
+
+    def _fill_averages(self, trainer: Trainer) -> None:
         if self.state.count and self.run.is_fit:
             other_callbacks.fill_empty_averages(trainer)
 
     def after_epoch(self, trainer: Trainer) -> None:
-        self.on_validation_start(trainer, trainer.lightning_module)
+        self._fill_averages(trainer)
         self._log(trainer)
 
     def finish(self, trainer: Trainer) -> None:
@@ -258,5 +270,5 @@ class Restarting(NNLabCallback):
         self.state.batches_since = seen + 1 if refreshing else None
 
     def _log(self, trainer: Trainer) -> None:
-        samples = {"samples": size} if (size := self.state.data.size) else {}
+        samples = {"samples": size} if (size := self.run.data.record.samples) else {}
         self.log_scalars(trainer, {"events": self.state.count, **samples})

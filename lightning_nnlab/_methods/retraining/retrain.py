@@ -1,6 +1,6 @@
 """Carry on from the last model when data arrives, shrinking it as far as it has memorised."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -11,8 +11,8 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 
 from lightning_nnlab._lightning import dry_run, extra_hooks, loop, optimizers, ranks, sharding
-from lightning_nnlab._lightning.data import arrival, loader_tap
-from lightning_nnlab._lightning.data.old_new_split import OldNewSplit, Pair, SplitRecord, common_size
+from lightning_nnlab._lightning.data import arrival, loader_tap, refetch
+from lightning_nnlab._lightning.data.old_new_split import OldNewSplit, Pair, common_size, old_and_new
 from lightning_nnlab._methods.retraining import retrain_rule
 from lightning_nnlab._methods.retraining.restart import Restarting, RestartRun, RestartState
 from lightning_nnlab._torch.batches import Integers, cloned
@@ -28,7 +28,6 @@ _UNMEASURED = 0.6  # what Ash & Adams keep in their online experiment
 
 @dataclass
 class RetrainState(RestartState):
-    cohorts: SplitRecord = field(default_factory=SplitRecord)
     norms: dict[str, float] = field(default_factory=dict)
     """Of each weight, before the first step."""
     shrinks: list[float] = field(default_factory=list)
@@ -36,7 +35,6 @@ class RetrainState(RestartState):
 
 @dataclass
 class RetrainRun(RestartRun):
-    split: OldNewSplit | None = None
     losses: tuple[float, float] | None = None
 
 
@@ -50,10 +48,11 @@ class Retrain(Restarting):
     Args:
         new_weight: How many times as often a new sample is drawn as an old one, until the next arrival. An epoch
             keeps its length. 1 leaves the sampling alone.
-        when: `"new_data"`: the training set has grown, or its `data_version` has changed. `"fit_start"`: each
-            fit that is not a plain resume. A list: at the start of those epochs.
+        when: `"new_data"`: samples have been added, removed or relabelled, or a `data_version` has changed.
+            `"fit_start"`: each fit that is not a plain resume. A list: at the start of those epochs.
         modules: Name patterns or module types. The default is all but the pretrained layers.
         num_samples: How many old samples, and how many new ones, the two losses come from.
+        sample_id: The key or position of an id in each sample, or a function of the batch that returns the ids.
         seed: Chooses those samples, and the ones that are repeated.
     """
 
@@ -73,9 +72,10 @@ class Retrain(Restarting):
         when: Literal["new_data", "fit_start"] | Sequence[int] = "new_data",
         modules: Selector = None,
         num_samples: int = 256,
+        sample_id: int | str | Callable[[Any], Any] | None = None,
         seed: int = 0,
     ) -> None:
-        super().__init__(when, modules, seed)
+        super().__init__(when, modules, sample_id, seed)
         self.new_weight = check_number("new_weight", new_weight, 1, 100)
         self.num_samples = check_int("num_samples", num_samples, 2)
 
@@ -91,26 +91,21 @@ class Retrain(Restarting):
     def ready(self, trainer: Trainer) -> None:
         if reason := dry_run.obstacle(trainer):
             self.cannot_work(reason)
-        self.run.split = split = OldNewSplit(trainer, self.state.cohorts)
-        self.cleanup.enter_context(extra_hooks.between_batches(trainer, partial(self._look, trainer, split)))
+        self.cleanup.enter_context(extra_hooks.between_batches(trainer, partial(self._look, trainer)))
 
-    def merge_ranks(self, trainer: Trainer) -> None:
-        if self.run.split and self.run.split.load is not None:
-            self.state.cohorts = self.run.split.record(trainer)
-
-    def _look(self, trainer: Trainer, split: OldNewSplit, batch: Any) -> None:
+    def _look(self, trainer: Trainer, batch: Any) -> None:
         """The losses are taken between batches, where no monitor mistakes our passes for a step."""
         if not trainer.training or loop.only_forwards(trainer) or not loop.opens_step(trainer):
             return
-        is_due = self.decide(trainer).is_due
-        if split.load is None and not self.state.norms:
+        decision = self.decide(trainer)
+        if self.run.is_first_step and not self.state.norms:
             layers = select(trainer.lightning_module, self.modules)
             self.state.norms = retrain_rule.weight_norms(layers, partial(sharding.editable, trainer))
-        split.look(trainer, is_due and bool(split.known))
-        self.run.losses = self._losses(trainer, split) if is_due else None
+        self.run.losses = self._losses(trainer) if decision.is_due and decision.has_arrived else None
 
-    def _losses(self, trainer: Trainer, split: OldNewSplit) -> tuple[float, float] | None:
+    def _losses(self, trainer: Trainer) -> tuple[float, float] | None:
         """On old samples and on new ones, over all ranks. Each makes the same number of passes."""
+        split = OldNewSplit(self.run.data)
         groups = split.groups(trainer, self.num_samples, "retrain", self.seed, self.state.count)
         size, real = common_size(trainer, groups)
         pairs: list[Pair] = []
@@ -135,7 +130,11 @@ class Retrain(Restarting):
 
     def change(self, trainer: Trainer, layers: dict[str, nn.Module]) -> list[str]:
         losses = self.run.losses
-        if (shrink := losses and retrain_rule.shrink_for_losses(*losses)) is None:
+        change = self.run.data.record.change
+        shrink = None if losses is None else retrain_rule.shrink_for_losses(*losses)
+        if losses is None and self.decide(trainer).has_arrived and any(change) and change.added < 2:
+            shrink = 1.0  # corrections and deletions bring no held-out samples to measure on
+        elif shrink is None:
             shrink = _UNMEASURED
             why = "cannot be told apart, or there are too few of them"
             why = "are negative or not finite" if losses else why
@@ -157,12 +156,15 @@ class Retrain(Restarting):
 
     def _redirect(self, trainer: Trainer, position: int) -> Integers | None:
         """Asked as an epoch's first batch is drawn, which is before `_look` has seen its data."""
-        split = self.run.split or OldNewSplit(trainer, self.state.cohorts)
-        grown = arrival.will_have_grown(trainer, self.state.data)
-        expects_event = grown and (self.when == "new_data" or not self.state.started)
-        if (found := split.coming(trainer, position, expects_event)) is None:
+        data = self.run.data
+        data.look()
+        is_coming = bool(data.record.revisions) and arrival.is_pending(data.catalogue)
+        is_coming &= self.when == "new_data" or not self.state.started
+        if not (is_coming or self.state.count) or not (sources := refetch.sources(trainer)):
             return None
-        source, old, new = found
+        old, new = old_and_new(data, position, (source := sources[position]).pool, coming=is_coming)
+        if not (len(old) and len(new)):
+            return None
         if source.groups is not None or len(np.unique(source.pool)) < len(source.pool):
             self.warn(
                 "new samples are not drawn more often, since the loader's own sampler chooses or weights its "

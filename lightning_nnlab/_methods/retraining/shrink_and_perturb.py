@@ -1,8 +1,8 @@
 """Shrink and perturb the weights when new data arrives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pytorch_lightning import Trainer
 from torch import nn
@@ -37,14 +37,15 @@ class ShrinkAndPerturb(Restarting):
         perturb: The scale of the noise. The default is 0.01, and none for the layers that are left alone.
         noise: `"init"` is a fresh initialisation of each layer, `"gaussian"` is N(0, 1). A function either
             initialises the one module that it is given, or takes no argument and builds a new model.
-        when: `"new_data"`: the training set has grown, or its `data_version` has changed. `"fit_start"`: each
-            fit that is not a plain resume. A list: at the start of those epochs.
+        when: `"new_data"`: samples have been added, removed or relabelled, or a `data_version` has changed.
+            `"fit_start"`: each fit that is not a plain resume. A list: at the start of those epochs.
         every_n_train_steps: Fire after each n optimiser steps instead, as a regulariser.
         modules: Name patterns or module types. The default is the whole model. Layers named here are shrunk
             even if they are pretrained.
         reset_optimizer: Clear the optimiser's state. The default is yes, except for a regulariser that keeps
             at least 0.95.
         restart_schedule: Put the learning rates and their schedules back to the start. The same default.
+        sample_id: The key or position of an id in each sample, or a function of the batch that returns the ids.
         seed: The noise depends only on this, the number of the event and the layer's name.
     """
 
@@ -62,9 +63,10 @@ class ShrinkAndPerturb(Restarting):
         modules: Selector = None,
         reset_optimizer: bool | None = None,
         restart_schedule: bool | None = None,
+        sample_id: int | str | Callable[[Any], Any] | None = None,
         seed: int = 0,
     ) -> None:
-        super().__init__(when, modules, seed)
+        super().__init__(when, modules, sample_id, seed)
         self._chooses_shrink, self._chooses_perturb = shrink is None, perturb is None
         perturb = PERTURB if perturb is None else perturb
         shrink = SHRINK if shrink is None else shrink

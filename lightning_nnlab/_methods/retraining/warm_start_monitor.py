@@ -1,6 +1,7 @@
 """Show whether training on from old weights is doing harm."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
@@ -13,9 +14,9 @@ from torch import nn
 
 from lightning_nnlab._lightning import dry_run, extra_hooks, loop, ranks, sharding
 from lightning_nnlab._lightning.callback import peers
-from lightning_nnlab._lightning.data import refetch
-from lightning_nnlab._lightning.data.arrival import Arrivals, DataRecord
-from lightning_nnlab._lightning.data.old_new_split import OldNewSplit, Pair, SplitRecord, common_size
+from lightning_nnlab._lightning.data import batch_fields, refetch
+from lightning_nnlab._lightning.data.old_new_split import OldNewSplit, Pair, common_size
+from lightning_nnlab._lightning.follower import Follower, FollowerRun, FollowerState
 from lightning_nnlab._lightning.monitor import Monitor, MonitorRun, MonitorState
 from lightning_nnlab._methods.retraining import weight_sample
 from lightning_nnlab._methods.retraining.pretrained import pretrained_layers
@@ -43,9 +44,7 @@ class Figures(NamedTuple):
 
 
 @dataclass
-class WarmStartState(MonitorState):
-    data: DataRecord = field(default_factory=DataRecord)
-    cohorts: SplitRecord = field(default_factory=SplitRecord)
+class WarmStartState(FollowerState, MonitorState):
     arrivals: list[int] = field(default_factory=list)
     start: dict[str, torch.Tensor] = field(default_factory=dict)
     """A sample of the weights that the round began with."""
@@ -60,15 +59,13 @@ class WarmStartState(MonitorState):
 
 
 @dataclass
-class WarmStartRun(MonitorRun):
-    arrivals: Arrivals = field(init=False)
-    split: OldNewSplit = field(init=False)
+class WarmStartRun(FollowerRun, MonitorRun):
     has_looked: bool = False
     recent: list[Any] = field(default_factory=list)
     old_batch: Any = None
 
 
-class WarmStartMonitor(Monitor):
+class WarmStartMonitor(Follower, Monitor):
     """After new data arrives, log the loss and gradient norm on old and on new samples, and the weights' correlation.
 
     Ash & Adams 2020, arXiv 1910.08475: a warm start has fitted the old samples, so the new ones supply nearly all
@@ -80,6 +77,7 @@ class WarmStartMonitor(Monitor):
             first step, and the correlation is also logged at the end of each epoch.
         num_samples: The size of the old group and of the new one.
         threshold: The ratio of the gradient norms, at the start of a round, above which damage is reported.
+        sample_id: The key or position of an id in each sample, or a function of the batch that returns the ids.
     """
 
     state: WarmStartState
@@ -92,7 +90,12 @@ class WarmStartMonitor(Monitor):
     }
 
     def __init__(
-        self, *, every_n_train_steps: int | None = None, num_samples: int = 64, threshold: float = 2.0
+        self,
+        *,
+        every_n_train_steps: int | None = None,
+        num_samples: int = 64,
+        threshold: float = 2.0,
+        sample_id: int | str | Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__()
         self._paces_itself = every_n_train_steps is None
@@ -100,6 +103,7 @@ class WarmStartMonitor(Monitor):
         self.every_n_train_steps = check_int("every_n_train_steps", period, 1)
         self.num_samples = check_int("num_samples", num_samples, 2)
         self.threshold = check_number("threshold", threshold, 1)
+        self.sample_id = batch_fields.check_field("sample_id", sample_id)
 
     @property
     def arrivals(self) -> list[int]:
@@ -110,7 +114,6 @@ class WarmStartMonitor(Monitor):
         if reason := dry_run.obstacle(trainer):
             self.cannot_work(reason)
             return
-        self.run.arrivals, self.run.split = Arrivals(self.warn), OldNewSplit(trainer, self.state.cohorts)
         if self.state.due is not None:  # a new Trainer counts its steps from 0
             wait = self.every_n_train_steps * self.state.batches
             self.state.due = min(self.state.due, loop.step(trainer) + wait)
@@ -120,16 +123,12 @@ class WarmStartMonitor(Monitor):
         ]:
             self.cleanup.enter_context(hook(trainer, partial(self.guard, action, trainer)))
 
-    def merge_ranks(self, trainer: Trainer) -> None:
-        if self.run.has_looked:
-            self.state.cohorts = self.run.split.record(trainer)
-
     def _before_step(self, trainer: Trainer, batch: Any) -> None:
         """Every callback has had its turn, so a round starts from the weights after any shrink."""
         state, run = self.state, self.run
         if loop.opens_step(trainer) and not loop.only_forwards(trainer):
-            arrived, _ = run.arrivals.check(trainer, state.data)
-            run.split.look(trainer, arrived)
+            arrived = self.has_arrived(trainer)
+            self.catch_up()
             run.has_looked = True
             if state.pretrained is None:
                 state.pretrained = _is_pretrained(trainer, fresh=not (arrived or trainer.global_step))
@@ -140,7 +139,7 @@ class WarmStartMonitor(Monitor):
                 model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
                 state.start = weight_sample.sample(model, weight_sample.quotas(model, visit), visit)
         # Data that is streamed or replaced cannot be read again once it is old.
-        if state.data.version:
+        if run.data.record.versions:
             run.recent = [*run.recent[1 - _STREAM_BATCHES :], self._cut(batch, self.num_samples)]
 
     def _between_batches(self, trainer: Trainer, batch: Any) -> None:
@@ -192,18 +191,22 @@ class WarmStartMonitor(Monitor):
             "not_measured",
             self.name,
             "old and new samples were not compared, as there were not two of each to hand",
-            "keep the old samples in the training set, at the same positions or file paths. "
+            "keep the old samples in the training set. "
             "A stream's old samples are not saved, so a resumed round has none",
         )
-        self.report("groups", None if ranks_with_both else missing, warn=True)
+        change = self.run.data.record.change
+        has_no_new = any(change) and change.added < 2
+        self.note("groups", "the latest change added no samples" if has_no_new else None)
+        self.report("groups", None if ranks_with_both or has_no_new else missing, warn=True)
         self._log(trainer, figures)
 
     def _pairs(self, trainer: Trainer, batch: Any) -> tuple[list[Pair], bool, bool]:
         """Batches of old and of new samples, of equal size; whether they are on the device; whether they count."""
-        groups = self.run.split.groups(trainer, self.num_samples, "warm start", len(self.state.arrivals))
+        split = OldNewSplit(self.run.data)
+        groups = split.groups(trainer, self.num_samples, "warm start", len(self.state.arrivals))
         size, real = common_size(trainer, groups)
         if size and groups:
-            return self.run.split.pairs(trainer, groups, size), False, real
+            return split.pairs(trainer, groups, size), False, real
         if batch is not None and (before := self.run.old_batch) is not None:
             size = min(refetch.size_of(before), refetch.size_of(batch))
             return [(self._cut(before, size), self._cut(batch, size))], True, size > 1

@@ -1,4 +1,6 @@
+import codecs
 import csv
+import itertools
 import os
 from datetime import timedelta
 from pathlib import Path
@@ -13,17 +15,21 @@ from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import (
+    ConcatDataset,
     DataLoader,
     IterableDataset,
     RandomSampler,
     Subset,
     SubsetRandomSampler,
     TensorDataset,
+    random_split,
 )
 
 from lightning_nnlab import LabelNoise, MemorizationMonitor
+from lightning_nnlab._methods.labels import streams
 from lightning_nnlab.functional import corrupt_labels
 from tests import kit
+from tests.conformance.promises import restoring_ctrl_c
 from tests.conformance.ranks_worker import Launched
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -75,7 +81,7 @@ def on_blobs(*callbacks, data=None, **options):
 
 
 def table(trainer, name="label_issues.csv"):
-    with (Path(trainer.log_dir) / name).open(encoding="utf-8", newline="") as file:
+    with (Path(trainer.log_dir) / name).open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
 
 
@@ -106,7 +112,7 @@ def test_a_run_that_memorises_all_its_noise(capsys):
     ratios = list(curves["memorization/critical_sample_ratio"].values())
     assert len(ratios) == 10 and ratios[-1] > ratios[0] + 0.1
 
-    assert list(rows[0]) == ["index", "given", "suggested", "score", "flagged"]
+    assert list(rows[0]) == ["index", "given", "suggested", "score", "flagged", "source_row"]
     assert sorted(issues.index.tolist()) == list(range(640)) and (issues.score.diff() <= 0).all()
     for name in rows[0]:
         assert [float(row[name]) for row in rows] == pytest.approx(
@@ -226,13 +232,54 @@ def test_an_endless_epoch_is_cut_into_passes():
 
 
 def test_labels_that_never_stay_put_get_a_message():
-    def reordered(data):
-        order = torch.randperm(96)
-        return DataLoader(TensorDataset(X[order], Y[order]), 16)
+    class Drawn(TensorDataset):
+        def __getitem__(self, index):
+            return super().__getitem__(int(torch.randint(96, ())))
 
     with kit.our_warnings() as said:
-        on_blobs(monitor := MemorizationMonitor(), data=kit.Growing(build=reordered))
+        on_blobs(monitor := MemorizationMonitor(), data=DataLoader(Drawn(X, Y), 16))
     assert len(said) == 1 and "change from epoch to epoch" in said[0] and kinds(monitor) == ["not_measured"]
+
+
+def test_the_table_leads_to_the_row_in_each_source_and_opens_in_a_spreadsheet():
+    first, second = TensorDataset(X[:50], NOISY[:50]), TensorDataset(X[50:], NOISY[50:])
+    first.classes = ["=zero", "ünë", "猫", "a,b"]
+    train, _ = random_split(ConcatDataset([first, Subset(second, range(5, 46))]), [70, 21])
+    trainer = on_blobs(MemorizationMonitor(), data=DataLoader(train, 16))
+    assert Path(trainer.log_dir, "label_issues.csv").read_bytes().startswith(codecs.BOM_UTF8)
+    for row in table(trainer):
+        image, label = (first, second)[int(row["source"])][int(row["source_row"])]
+        assert torch.equal(image, train[int(row["index"])][0])
+        assert row["given_name"] == ["'=zero", "ünë", "猫", "a,b"][label]
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        for number in itertools.count():
+            label = Y[number % 96]
+            yield X[number % 96], (label + 1) % 4 if number % 50 == 7 else label, f"sample {number}"
+
+
+def test_an_endless_stream_is_thinned_and_keeps_its_suspects(monkeypatch):
+    for name, size in {"WINDOW": 2000, "MOST": 5000, "_SUSPECTS": 500}.items():
+        monkeypatch.setattr(streams, name, size)
+    monitor = MemorizationMonitor(sample_id=2, target=1)
+    trainer = on_blobs(monitor, data=DataLoader(Endless(), 8), max_steps=2048)
+    issues = monitor.label_issues()
+    assert len(issues.id) <= 5000 and len(monitor.state.names) == len(issues.id)
+    assert {f"sample {number}" for number in range(4107, 16384, 50)} <= set(issues.id[:400])
+    assert kit.last(trainer, "memorization/noise_rate") == pytest.approx(0.02, abs=0.01)
+
+
+def test_ctrl_c_in_a_stream_writes_the_table():
+    def interrupt(trainer, *_):
+        if trainer.global_step == 30:
+            raise KeyboardInterrupt
+
+    with pytest.raises(SystemExit), restoring_ctrl_c():
+        monitor, stop = MemorizationMonitor(sample_id=2, target=1), kit.hook("on_before_backward", interrupt)
+        on_blobs(monitor, stop, data=DataLoader(Endless(), 8), logger=False)
+    assert len(Path("nnlab_logs/version_0/label_issues.csv").read_text().splitlines()) == 241
 
 
 def test_new_data_in_the_same_places_starts_afresh():

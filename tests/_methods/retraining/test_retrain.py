@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, IterableDataset, Subset, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, WeightedRandomSampler
 
 from lightning_nnlab import LabelNoise, Retrain
 from lightning_nnlab.functional import corrupt_labels
@@ -96,12 +96,15 @@ def test_new_samples_come_twice_as_often_from_the_first_epoch(workers):
     assert watch.labels == {index: {noisy[index]} for index in range(72)}
 
 
-def test_another_draw_of_the_same_size_is_served_as_it_is():
-    def window(_):
-        return DataLoader(Subset(kit.blobs(), range(start := 8 * data.trainer.current_epoch, start + 48)), 16)
-
-    _, watch = fit(retrain := Retrain(), data=(data := kit.Growing((48,), window)), max_epochs=3)
-    assert not retrain.events and watch.visits[2] == Counter(range(16, 64))
+def test_a_night_of_corrections_restarts_and_shrinks_nothing():
+    images, labels = kit.blobs().tensors
+    model, retrain = kit.Net(plain, lambda module: torch.optim.Adam(module.parameters(), 0.05)), Retrain()
+    with kit.our_warnings() as said:
+        for given, epochs in ((corrupt_labels(labels, 0.3), 10), (labels, 1)):
+            kit.fit(
+                retrain, model=model, data=DataLoader(TensorDataset(images, given), 16), max_epochs=epochs
+            )
+    assert retrain.shrinks == [1.0] and not said
 
 
 def test_a_weight_of_one_leaves_the_sampling_alone():

@@ -72,7 +72,7 @@ def test_each_event_draws_new_noise():
 
 def test_growth_between_two_fits_with_a_new_trainer():
     shrink, module = ShrinkAndPerturb(0.5, 0.0), kit.Net(optimizers=still)
-    for count, expected in [(32, 1), (32, 1), (48, 0.5), (16, 0.5)]:
+    for count, expected in [(32, 1), (32, 1), (48, 0.5), (16, 0.25)]:
         kit.fit(shrink, model=module, data=first(count), max_epochs=1)
         assert kept(module) == pytest.approx(expected)
     fresh = kit.Net(optimizers=still)

@@ -1,0 +1,1 @@
+"""What a sample is known by: an id, its file, its content or its position."""
