@@ -109,7 +109,6 @@ def measure(kind, count):
         bare = [fit(first, [], 3)[1] for _ in range(2)][1]
         trainer, times = fit(first, [ShrinkAndPerturb()], 3)
         trainer.save_checkpoint(path := Path(folder, "a.ckpt"))
-        del trainer
         resumed = fit(second, [ShrinkAndPerturb()], 4, path)[1]
         cells = (
             f"{times[0] - bare[0]:.1f} s",

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -63,11 +64,25 @@ def _hash_items(items: Sequence[Any]) -> Integers:
         found[:] = [0 if type(item) is str else digest(item) for item in items]
         found[texts] = _hash_items([items[at] for at in texts]) if texts else []
         return found
-    if (
-        len(items) > 1 and len(items) * max(map(len, items)) > 8 * _BYTES_AT_ONCE
-    ):  # all get the longest's room
-        return np.concatenate([_hash_items(items[: len(items) // 2]), _hash_items(items[len(items) // 2 :])])
-    return _hash_bytes(_as_bytes(np.array([text.encode("utf-8", "surrogatepass") for text in items])))
+    return hash_texts(items)
+
+
+def hash_texts(texts: Sequence[str], prefix: str = "") -> Integers:
+    """One hash for each text, less the `prefix` if it has that. They are joined, so that no Python loop is needed."""
+    joined = "\0".join(["", *texts])
+    if joined.count("\0") > len(texts):
+        return hash_texts([text.replace("\0", "\1") for text in texts], prefix)
+    joined = joined.replace(f"\0{prefix}", "\0") if prefix else joined
+    data = np.frombuffer(joined.encode("utf-8", "surrogatepass"), np.uint8)
+    starts = np.flatnonzero(data == 0) + 1
+    lengths = np.diff(starts, append=len(data) + 1) - 1
+    if (half := len(texts) // 2) and len(
+        texts
+    ) * lengths.max() > 8 * _BYTES_AT_ONCE:  # all get the longest's room
+        return np.concatenate([hash_texts(texts[:half], prefix), hash_texts(texts[half:], prefix)])
+    width = int(lengths.max())
+    rows = sliding_window_view(np.pad(data, (0, width)), width)[starts]
+    return _hash_bytes(rows * (np.arange(width, dtype=np.int32) < lengths.astype(np.int32)[:, None]))
 
 
 def _hash_bytes(rows: NDArray[np.uint8]) -> Integers:

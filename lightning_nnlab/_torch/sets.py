@@ -7,13 +7,24 @@ from lightning_nnlab._torch.batches import Integers
 
 
 def _ordered(values: Integers) -> tuple[Integers, Integers]:
-    """The stable order, and the values in it. The sort that is not stable is several times faster."""
+    """The stable order, and the values in it.
+
+    A plain sort is many times faster than an `argsort`, so each value's position rides in its lowest bits.
+    """
     if (values[1:] >= values[:-1]).all():
         return np.arange(len(values)), values
-    ordered = values[order := values.argsort()]
-    tied = np.flatnonzero(ordered[1:] == ordered[:-1])
-    tied = np.union1d(tied, tied + 1)
-    order[tied] = order[tied][np.lexsort([order[tied], ordered[tied]])]
+    low = (1 << len(values).bit_length()) - 1
+    order = values & ~low
+    order |= np.arange(len(values))
+    order.sort()
+    order &= low
+    ordered = values[order]
+    if len(wrong := np.flatnonzero(ordered[1:] < ordered[:-1])):  # they differ only in those bits
+        groups = np.unique(ordered[wrong] & ~low)
+        starts, ends = np.searchsorted(ordered, groups), np.searchsorted(ordered, groups | low, side="right")
+        tied = np.repeat(ends - (ends - starts).cumsum(), ends - starts) + np.arange((ends - starts).sum())
+        within = tied[ordered[tied].argsort(kind="stable")]
+        order[tied], ordered[tied] = order[within], ordered[within]
     return order, ordered
 
 
@@ -26,13 +37,20 @@ def pair(old: Integers, new: Integers) -> tuple[Integers, Integers]:
     at = np.searchsorted(old, new)
     if (new[1:] == new[:-1]).any():
         at += np.arange(len(new)) - np.searchsorted(new, new)
-    found = (at < len(old)) & (old[np.minimum(at, len(old) - 1)] == new)
+    found = at < len(old)
+    found &= old.take(at, mode="clip") == new
     return old_order[at[found]], new_order[found]
 
 
 def is_among(values: Integers, others: Integers) -> NDArray[np.bool_]:
     if not len(others) or not len(values):
         return np.zeros(len(values), bool)
+    if len(others) < len(values) / 64:  # a sieve on the last bits spares most of the sort
+        sieve = np.zeros(2**20, bool)
+        sieve[others & 2**20 - 1] = True
+        found = sieve[values & 2**20 - 1]
+        found[found] = np.isin(values[found], others)
+        return found
     others, (order, ordered), found = np.sort(others), _ordered(values), np.empty(len(values), bool)
     found[order] = others[np.minimum(np.searchsorted(others, ordered), len(others) - 1)] == ordered
     return found

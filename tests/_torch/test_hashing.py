@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from lightning_nnlab._torch import hashing, sets
 
-lists = st.lists(st.integers(-3, 6), max_size=12).map(lambda x: np.array(x, np.int64))
+numbers = st.builds(lambda high, low: (high << 40) + low, st.integers(-1, 1), st.integers(-3, 20))
+lists = st.lists(numbers, max_size=40).map(lambda x: np.array(x, np.int64))
 
 
 @settings(derandomize=True, database=None)
@@ -27,7 +28,7 @@ def test_rows_that_differ_in_signs_or_places_have_different_hashes():
 
 
 def test_a_hash_does_not_depend_on_the_other_rows():
-    texts = ["a", "猫", "b" * 3_000_000, "\udc80", None, 3]
+    texts = ["a", "猫", "b" * 3_000_000, "\udc80", "", "a\0b", None, 3]
     assert hashing.hash_rows(texts).tolist() == [hashing.hash_rows([x])[0] for x in texts]
     rows = torch.randn(50, 7).T
     assert hashing.hash_rows(rows).tolist() == [hashing.hash_rows(x[None].numpy())[0] for x in rows]

@@ -46,7 +46,7 @@ class Loaded:
         by_leaf: dict[int, list[Integers]] = {key: [] for key in leaves}
         for part in (part for listed in parts for part in listed):
             by_leaf[id(part.leaf)].append(part.rows)
-        rows = {key: _distinct(np.concatenate(x)) for key, x in by_leaf.items() if x}
+        rows = {key: _distinct(np.concatenate(x) if x[1:] else x[0]) for key, x in by_leaf.items() if x}
         budget = Budget(sum(map(len, rows.values())), agree)
         self.readings = [
             Reading(leaves[key], x, named, budget, checks_ids=checks_ids) for key, x in rows.items()
@@ -89,6 +89,8 @@ def _distinct(rows: Integers) -> Integers:
 
 
 def _places(distinct: Integers, rows: Integers) -> Integers:
+    if distinct is rows:
+        return np.arange(len(rows))
     if distinct[-1] > 8 * len(rows):
         return np.searchsorted(distinct, rows)
     places = np.empty(distinct[-1] + 1, np.int64)

@@ -128,7 +128,8 @@ def look(
 
     known, now = before.known, table_of(loaded, described)
     found = tables.match(known, now, recognised) if len(known.keys) else np.full(len(now.keys), -1)
-    old, new = known.labels[found[found >= 0]], now.labels[found >= 0]
+    step = 1 if class_names != before.classes else max(1, len(found) // 10_000)
+    old, new = known.labels[found[::step][found[::step] >= 0]], now.labels[::step][found[::step] >= 0]
     if class_change := classes.compare(before.classes, class_names, old, new):
         known = known._replace(labels=class_change.translate(known.labels))
     elif len(old) > 16 and np.count_nonzero((old < 0) != (new < 0)) > 0.9 * len(old):

@@ -73,7 +73,8 @@ def take(values: Any, rows: Integers) -> Any:
 
 
 def _take_field(records: Any, key: Any, rows: Integers) -> Any:
-    return list(map(itemgetter(key), take(records, rows)))
+    is_all = len(rows) == len(records) and _run(rows) is not None
+    return list(map(itemgetter(key), records if is_all else take(records, rows)))
 
 
 def _take_from_frame(frame: Any, column: int | None, rows: Integers) -> Any:

@@ -70,32 +70,37 @@ def match(known: Known, now: Known, recognised: list[slice]) -> Integers:
     def accept(old: Integers, new: Integers) -> None:
         found[new], free[old] = old, False
 
-    by_name = np.full(len(now.keys), -1)
+    named = np.empty(0, np.int64), np.empty(0, np.int64)
     if recognised:
-        old, new = pair(known.names, now.names)
-        by_name[new] = old
-        before, after = known.contents[old], now.contents[new]
-        agree = (before == after) | (before == 0) | (after == 0)
-        accept(old[agree], new[agree])
+        old, new = named = pair(known.names, now.names)
+        if known.contents.any() and now.contents.any():
+            before, after = known.contents[old], now.contents[new]
+            agree = (before == after) | (before == 0) | (after == 0)
+            old, new = old[agree], new[agree]
+        accept(old, new)
     old, new = np.flatnonzero(free & (known.contents != 0)), np.flatnonzero((found < 0) & (now.contents != 0))
     if len(old) and len(new):
         at_old, at_new = pair(known.contents[old], now.contents[new])
-        accept(old[at_old], new[at_new])
+        at_old, at_new = old[at_old], new[at_new]
+        accept(at_old, at_new)
         # Copies of one input may have different labels, and then the label says which is which.
-        unlike = known.labels[old[at_old]] != now.labels[new[at_new]]
-        doubtful = now.contents[new[at_new[unlike]]]
-        old, new = old[is_among(known.contents[old], doubtful)], new[is_among(now.contents[new], doubtful)]
-        found[new], free[old] = -1, True
-        for labels in (1, 0):
-            old, new = old[free[old]], new[found[new] < 0]
-            values = (combine(x.contents[at], labels * x.labels[at]) for x, at in ((known, old), (now, new)))
-            at_old, at_new = pair(*values)
-            accept(old[at_old], new[at_new])
+        if len(doubtful := now.contents[at_new[known.labels[at_old] != now.labels[at_new]]]):
+            old, new = (
+                old[is_among(known.contents[old], doubtful)],
+                new[is_among(now.contents[new], doubtful)],
+            )
+            found[new], free[old] = -1, True
+            for labels in (1, 0):
+                old, new = old[free[old]], new[found[new] < 0]
+                values = (
+                    combine(x.contents[at], labels * x.labels[at]) for x, at in ((known, old), (now, new))
+                )
+                at_old, at_new = pair(*values)
+                accept(old[at_old], new[at_new])
     for part in recognised:
         if (found[part] < 0).all():  # the same rows, all preprocessed in another way
-            new = part.start + np.flatnonzero(by_name[part] >= 0)
-            new = new[free[by_name[new]]]
-            accept(by_name[new], new)
+            is_own = (named[1] >= part.start) & (named[1] < part.stop) & free[named[0]]
+            accept(named[0][is_own], named[1][is_own])
     return found
 
 
@@ -103,15 +108,14 @@ def updated(known: Known, now: Known, found: Integers, salt: int) -> Known:
     """The table with the samples of `now` first, in their order, and then those that have left."""
     if not len(known.keys):
         return now
-    is_new, departed = found < 0, np.ones(len(known.keys), bool)
-    departed[found[~is_new]] = False
-    before = known.rows(found)
-    keys = np.where(is_new, now.keys, before.keys)
-    taken = np.flatnonzero(is_new)[is_among(now.keys[is_new], known.keys)]
-    keys[taken] = combine(keys[taken], salt)
-    relabelled = (before.labels != now.labels) & (before.labels != NO_LABEL) & (now.labels != NO_LABEL)
-    flags = (before.flags | relabelled * np.uint8(RELABELLED)) * ~is_new
-    contents = np.where(is_new | (now.contents != 0), now.contents, before.contents)
-    gone = np.flatnonzero(departed)
+    new, departed = np.flatnonzero(found < 0), np.ones(len(known.keys) + 1, bool)
+    departed[found] = False
+    keys, flags, labels = known.keys[found], known.flags[found], known.labels[found]
+    keys[new] = np.where(is_among(now.keys[new], known.keys), combine(now.keys[new], salt), now.keys[new])
+    flags[(labels != now.labels) & (labels != NO_LABEL) & (now.labels != NO_LABEL)] |= RELABELLED
+    flags[new], contents = 0, now.contents
+    if known.contents.any() and not contents.all():  # they have become too many to read
+        contents = np.where((found < 0) | (contents != 0), contents, known.contents[found])
+    gone = np.flatnonzero(departed[:-1])
     is_kept = known.has(PRESENT)[gone] | (np.arange(len(gone)) < max(_FEWEST_DEPARTED, len(keys)))
     return Known.joined([Known(keys, now.names, contents, now.labels, flags), known.rows(gone[is_kept])])

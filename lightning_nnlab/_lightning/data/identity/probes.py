@@ -35,6 +35,8 @@ class Fields(NamedTuple):
 def label_codes(hashes: Any) -> Any:
     """Labels as int32: a class index is itself, and anything else is a negative hash."""
     hashes = np.asarray(hashes, np.int64)
+    if hashes.min() >= 0 and hashes.max() < 2**31:
+        return hashes.astype(np.int32)
     return np.where((hashes >= 0) & (hashes < 2**31), hashes, -2 - (hashes & 2**30 - 1)).astype(np.int32)
 
 

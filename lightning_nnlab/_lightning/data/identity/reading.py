@@ -20,7 +20,7 @@ from lightning_nnlab._lightning.data.identity.columns import Column
 from lightning_nnlab._lightning.data.identity.probes import Fields, SampleReader, label_codes, probe_rows
 from lightning_nnlab._report.findings import CannotWork
 from lightning_nnlab._torch.batches import Integers
-from lightning_nnlab._torch.hashing import combine, digest, hash_file, hash_rows
+from lightning_nnlab._torch.hashing import combine, digest, hash_file, hash_rows, hash_texts
 from lightning_nnlab._torch.random_state import derive_seed
 
 _SECONDS, MOST_READS, _MOST_BYTES = 2.0, 50_000, 2**30
@@ -89,7 +89,9 @@ class Reading:
     @cached_property
     def _path_list(self) -> list[str]:
         paths = [] if self.paths is None else self.paths.take(np.arange(len(self.leaf)))
-        return list(paths) if set(map(type, paths)) == {str} else list(map(str, paths))
+        if os.sep == "/" and type(paths) is list and set(map(type, paths)) == {str}:
+            return paths
+        return [str(path).replace(os.sep, "/") for path in paths]
 
     @cached_property
     def root(self) -> str:
@@ -104,9 +106,10 @@ class Reading:
     def file_names(self, root: str) -> Integers:
         """For every row of the dataset, a hash of its path below `root`."""
         if root not in self._names:
-            names = [path.removeprefix(root) for path in self._path_list]
-            names = [x.replace("\\", "/") for x in names] if os.sep != "/" else names
-            self._names[root] = self._with_details(hash_rows(names), np.arange(len(self.leaf)))
+            paths, names = self._path_list, np.empty(len(self.leaf), np.int64)
+            for start in range(0, len(paths), 4096):
+                names[start : start + 4096] = hash_texts(paths[start : start + 4096], root)
+            self._names[root] = self._with_details(names, np.arange(len(paths)))
         return self._names[root]
 
     def file_contents(self, rows: Integers) -> Integers:
@@ -243,7 +246,12 @@ def _numbers(values: Any) -> NDArray[Any] | None:
         values = values.detach().cpu()
         values = (values.double() if values.is_floating_point() else values).numpy()
     elif not isinstance(values, np.ndarray):
-        values = np.array(values) if set(map(type, values)) <= {int, float, bool} else None
+        kinds = set(map(type, values))
+        values = (
+            np.fromiter(values, np.int64 if kinds == {int} else float, len(values))
+            if kinds <= {int, float, bool}
+            else None
+        )
     is_vector = values is not None and values.dtype.kind in "iubf" and values.size == len(values)
     return values.reshape(-1) if is_vector else None
 

@@ -9,6 +9,7 @@ from lightning_nnlab._lightning.data.identity.probes import NO_LABEL
 from lightning_nnlab._lightning.data.identity.reading import Reading
 from lightning_nnlab._torch.batches import Integers
 from lightning_nnlab._torch.hashing import combine, digest
+from lightning_nnlab._torch.sets import is_among
 
 ROW_BITS = 40
 _FILE_PROBES = 32
@@ -95,10 +96,8 @@ def recognise(
 
 def _has_files(reading: Reading, source: Source, root: str, may_be_unreadable: bool) -> bool:
     paths = reading.file_names(root)
-    sieve = np.zeros(2**16, bool)  # far faster than `isin` for a few among millions
-    sieve[np.array(source.places) & 2**16 - 1] = True
     before = dict(zip(source.places, source.contents, strict=True))
-    rows = [row for row in np.flatnonzero(sieve[paths & 2**16 - 1]).tolist() if int(paths[row]) in before]
+    rows = np.flatnonzero(is_among(paths, np.array(source.places))).tolist()
     expected = [before[int(paths[row])] for row in rows]
     if not rows or not (may_be_unreadable or any(expected)):
         return False
