@@ -219,13 +219,22 @@ def _set_gradients_aside(trainer: Trainer, stack: ExitStack) -> list[Tensor]:
     return parameters
 
 
-def validation_metrics(trainer: Trainer) -> dict[str, Tensor]:
-    """What the coming validation would log, from a run of it that only weight averaging hears of."""
+def validation_metrics(trainer: Trainer, batches: list[list[Any]] | None = None) -> dict[str, Tensor]:
+    """What the coming validation would log, from a run of it that only weight averaging hears of.
+
+    `batches` stand in for those of each loader.
+    """
     validation, connector = trainer.fit_loop.epoch_loop.val_loop, internals.logger_connector(trainer)
     with muted(trainer) as stack, Snapshot(vars(connector), skip=[trainer, *trainer.loggers]):
         stack.callback(setattr, trainer, "callbacks", trainer.callbacks)  # type: ignore[attr-defined]
         internals.restore_validation_progress(trainer, stack)
         trainer.callbacks = other_callbacks.callbacks(trainer, "WeightAveraging")  # type: ignore[attr-defined]
+        stack.callback(setattr, trainer.state, "stage", trainer.state.stage)
+        trainer.validating = True
+        if batches is not None:
+            combined = internals.validation_loader(trainer)
+            stack.callback(setattr, combined, "flattened", combined.flattened)
+            combined.flattened = batches
         trainer.callback_metrics.clear()
         type(validation).run(validation)
         return dict(trainer.callback_metrics)
@@ -234,10 +243,8 @@ def validation_metrics(trainer: Trainer) -> dict[str, Tensor]:
 @contextmanager
 def averaged_weights(trainer: Trainer) -> Iterator[None]:
     """Hold the model that checkpoints save, which is the average where there is one. Its edits last."""
-    averagers = other_callbacks.callbacks(trainer, "WeightAveraging")
-    averagers = [x for x in averagers if internals.average_of(x) is not None]
-    with ExitStack() as stack:
-        for averager in averagers[-1:]:
-            (swap := internals.swapper_of(averager))(trainer.lightning_module)
-            stack.callback(swap, trainer.lightning_module)
+    other_callbacks.swap_average(trainer)
+    try:
         yield
+    finally:
+        other_callbacks.swap_average(trainer)

@@ -23,6 +23,7 @@ _OF_THE_TRAINER = (
         for name in ("_seen_batches_per_dataloader", "_combined_loader")
     ),
     "_logger_connector.on_batch_start",
+    "_checkpoint_connector.restore_training_state",
     "lightning_module._on_before_batch_transfer",
     "strategy._forward_redirection",
 )
@@ -40,7 +41,7 @@ current_load = attrgetter("fit_loop._data_fetcher")
 """An object that is replaced whenever Lightning calls `train_dataloader()`."""
 combined_loader = attrgetter("fit_loop._combined_loader")
 validation_loader = attrgetter("fit_loop.epoch_loop.val_loop._combined_loader")
-logger_connector = attrgetter("_logger_connector")
+logger_connector, checkpoint_connector = attrgetter("_logger_connector"), attrgetter("_checkpoint_connector")
 average_of, swapper_of = attrgetter("_average_model"), attrgetter("_swap_models")
 wrapped_sampler = attrgetter("dataset._sampler")
 """Of a `DistributedSamplerWrapper`."""
@@ -72,6 +73,10 @@ def batches_fetched(trainer: Trainer) -> int:
 
 def unload_training_data(trainer: Trainer) -> None:
     trainer.fit_loop._combined_loader = None
+
+
+def count_step(trainer: Trainer) -> None:
+    trainer.fit_loop.epoch_loop._batches_that_stepped += 1
 
 
 def spawns_workers(trainer: Trainer) -> bool:

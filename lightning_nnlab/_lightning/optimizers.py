@@ -8,6 +8,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_nnlab._lightning.schedules import Rehearsal
 from lightning_nnlab._torch.internals import FLAT_PARAMETER
 from lightning_nnlab._torch.modules import named_layers
 
@@ -48,7 +49,7 @@ def set_option(group: dict[str, Any], key: str, value: Any) -> None:
         group[key] = value
 
 
-def _schedulers(trainer: Trainer, optimizer: Optimizer) -> list[Any]:
+def schedulers(trainer: Trainer, optimizer: Optimizer) -> list[Any]:
     return [x.scheduler for x in trainer.lr_scheduler_configs if x.scheduler.optimizer is optimizer]
 
 
@@ -59,6 +60,7 @@ class InitialOptimizerState:
         self._states: dict[int, Any] = {}
         self._options: dict[Optimizer, list[dict[str, Any]]] = {}
         self._schedules: dict[Any, dict[str, Any]] = {}
+        self._rehearsals: dict[Any, Rehearsal] = {}
         self.note_new(trainer)
 
     def note_new(self, trainer: Trainer) -> None:
@@ -72,9 +74,17 @@ class InitialOptimizerState:
                 {k: deepcopy(v) for k, v in group.items() if k not in ("params", "param_names")}
                 for group in optimizer.param_groups
             ]
-            for scheduler in _schedulers(trainer, optimizer):
+            for scheduler in schedulers(trainer, optimizer):
                 self._schedules[scheduler] = deepcopy(scheduler.state_dict())
+                self._rehearsals[scheduler] = Rehearsal(trainer, scheduler)
         self._options = {optimizer: self._options[optimizer] for optimizer in trainer.optimizers}
+
+    def options(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        """Each group's rate, momentum and so on."""
+        return self._options[optimizer]
+
+    def rehearsal(self, scheduler: Any) -> Rehearsal:
+        return self._rehearsals[scheduler]
 
     def clear_state(self, optimizer: Optimizer, keep: Collection[int]) -> None:
         """Forget moments and step counts, except for the parameters whose `id` is in `keep`."""
@@ -89,10 +99,10 @@ class InitialOptimizerState:
 
     def restart_schedule(self, trainer: Trainer, optimizer: Optimizer) -> bool:
         """Restart one optimiser's schedule, and say whether that was done. SWA's own is left to run."""
-        schedulers = _schedulers(trainer, optimizer)
-        if any(scheduler not in self._schedules for scheduler in schedulers):
+        own = schedulers(trainer, optimizer)
+        if any(scheduler not in self._schedules for scheduler in own):
             return False
-        for scheduler in schedulers:
+        for scheduler in own:
             scheduler.load_state_dict(deepcopy(self._schedules[scheduler]))
         # Groups added since, as by BackboneFinetuning, have no first value and stay with whoever added them.
         for group, options in zip(optimizer.param_groups, self._options[optimizer], strict=False):

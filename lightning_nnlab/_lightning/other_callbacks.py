@@ -1,7 +1,8 @@
 """Keeping Lightning's own callbacks right when the weights jump. Classes are matched by name, for both namespaces."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -32,6 +33,46 @@ def forget_scores(trainer: Trainer) -> None:
         # One that saves between validations waits for the next one when its metric is missing.
         if internals.saves_between_validations(saver):
             trainer.callback_metrics.pop(saver.monitor, None)
+
+
+def forget_best_checkpoints(trainer: Trainer) -> None:
+    """Scores on other data must not keep the new round's model from being saved. The old files stay."""
+    for saver in (x for x in callbacks(trainer, "ModelCheckpoint") if x.monitor is not None):
+        saver.best_k_models, saver.best_model_score = {}, None
+
+
+def has_stopped_early(trainer: Trainer) -> bool:
+    return trainer.should_stop and any(
+        x.wait_count >= x.patience for x in callbacks(trainer, "EarlyStopping")
+    )
+
+
+@contextmanager
+def set_aside(trainer: Trainer, class_names: Sequence[str]) -> Iterator[None]:
+    """Callbacks of these classes hear of nothing that happens inside."""
+    everyone = trainer.callbacks  # type: ignore[attr-defined]
+    absent = [x for name in class_names for x in callbacks(trainer, name)]
+    trainer.callbacks = [x for x in everyone if x not in absent]  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        trainer.callbacks = everyone  # type: ignore[attr-defined]
+
+
+def _weight_averagers(trainer: Trainer) -> list[Any]:
+    return [x for x in callbacks(trainer, "WeightAveraging") if internals.average_of(x) is not None]
+
+
+def swap_average(trainer: Trainer) -> None:
+    """Exchange the model's weights with `WeightAveraging`'s, if there is one."""
+    for averager in _weight_averagers(trainer)[-1:]:
+        internals.swapper_of(averager)(trainer.lightning_module)
+
+
+def overwrite_averages(trainer: Trainer) -> None:
+    """Make the model that `WeightAveraging` validates and saves the one that is in place."""
+    for averager in _weight_averagers(trainer):
+        internals.average_of(averager).module.load_state_dict(trainer.lightning_module.state_dict())
 
 
 def relog_rates(trainer: Trainer) -> None:

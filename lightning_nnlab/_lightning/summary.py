@@ -13,14 +13,15 @@ def summarise(trainer: Trainer, verdicts: Sequence[Verdict]) -> None:
     names = list(dict.fromkeys(x.name for x in verdicts if x.vouches))
     findings = [finding for x in verdicts for finding in x.findings]
     notes = list(dict.fromkeys(f"{x.name} ({'; '.join(x.notes)})" for x in verdicts if x.notes))
-    if not (plain := as_text(names, findings, notes)):
+    results = [f"{x.name}: {line}" for x in verdicts for line in x.results]
+    if not (plain := as_text(names, findings, notes, results)):
         return
     say(plain)
     if folder := logs.folder_in_use(trainer):
         say(f"This run's files are in {folder}")
     if names and (board := next(filter(None, (viewer.folder() for viewer in logs.viewers(trainer))), None)):
         say(f"For the charts, open {board} in TensorBoard, at Custom Scalars and Images")
-    logs.text(trainer, "findings", plain, as_markdown(names, findings, notes))
+    logs.text(trainer, "findings", plain, as_markdown(names, findings, notes, results))
 
 
 def say(text: str) -> None:

@@ -37,6 +37,8 @@ class Verdict(NamedTuple):
     findings: Sequence[Finding]
     notes: Sequence[str]
     """What did not apply."""
+    results: Sequence[str] = ()
+    """Figures to show whatever they are."""
 
 
 def _sections(monitors: Sequence[str], findings: Sequence[Finding]) -> list[tuple[str, list[Finding]]]:
@@ -54,20 +56,30 @@ def _quiet_line(notes: Sequence[str]) -> list[str]:
     return [f"Not applicable: {', '.join(notes)}"] if notes else []
 
 
-def as_text(monitors: Sequence[str], findings: Sequence[Finding], notes: Sequence[str] = ()) -> str:
+def as_text(
+    monitors: Sequence[str],
+    findings: Sequence[Finding],
+    notes: Sequence[str] = (),
+    results: Sequence[str] = (),
+) -> str:
     """The summary. `notes` says what did not apply to this run."""
-    lines = []
+    lines = list(results)
     for heading, items in _sections(monitors, findings):
         lines += [heading, *(f"  - {item}" for item in items)]
     return "\n".join([*lines, *_quiet_line(notes)])
 
 
-def as_markdown(monitors: Sequence[str], findings: Sequence[Finding], notes: Sequence[str] = ()) -> str:
+def as_markdown(
+    monitors: Sequence[str],
+    findings: Sequence[Finding],
+    notes: Sequence[str] = (),
+    results: Sequence[str] = (),
+) -> str:
     def plain(text: str) -> str:
         """Layer and file names are the user's text, and must not be read as markup."""
         return re.sub(r"[\\`*_\[\]|]", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
 
-    blocks = []
+    blocks = list(map(plain, results))
     for heading, items in _sections(monitors, findings):
         lines = [f"- **{plain(x.subject)}**: {plain(x.evidence)}; {plain(x.remedy)}" for x in items]
         blocks += [heading, "\n".join(lines)]

@@ -54,3 +54,26 @@ def patched(owner: object, name: str, wrapper: Wrapper) -> Iterator[Patch]:
             own[name] = patch.__wrapped__
         elif not patch.wrappers:
             del own[name]
+
+
+@contextmanager
+def patched_by_class(owner: Any, name: str, wrapper: Wrapper) -> Iterator[None]:
+    """For an object whose attributes are its `state_dict`, such as a scheduler. It gets a subclass of its own."""
+    kind = type(owner)
+    if not isinstance(wrappers := vars(kind).get(f"{name}_wrappers"), list):
+        wrappers = []
+
+        def method(this: Any, *args: Any, **kwargs: Any) -> Any:
+            call = partial(getattr(kind, name), this)
+            for outer in wrappers[::-1] if this is owner else ():
+                call = partial(outer, call)
+            return call(*args, **kwargs)
+
+        owner.__class__ = type(kind.__name__, (kind,), {name: method, f"{name}_wrappers": wrappers})
+    wrappers.append(wrapper)
+    try:
+        yield
+    finally:
+        wrappers.remove(wrapper)
+        if not wrappers:
+            owner.__class__ = type(owner).__base__

@@ -198,7 +198,7 @@ class ImageFolderData(ImageData):
         labels = {label: index for index, label in enumerate(self.classes)}
         folder = self._folders[split]
         samples = [
-            (files[name].path if name in files else f"{folder}/{name}", labels[name.partition("/")[0]])
+            (files[name].path if name in files else f"{folder}/{name}", labels.get(name.partition("/")[0], 0))
             for name in names
         ]
         self._datasets[split] = FileImages(samples, self.classes, self.image_shape, self.cache_mb * 2**20)

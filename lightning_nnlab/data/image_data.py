@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, Subset
 
 from lightning_nnlab._lightning.namespaces import LightningDataModule
+from lightning_nnlab._lightning.other_callbacks import callbacks
 from lightning_nnlab._torch.checks import check_bool, check_int, check_number
 from lightning_nnlab.data.images import Images, collate
 
@@ -158,11 +159,12 @@ class ImageData(LightningDataModule):
         return {"classes": list(self.classes)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["classes"] != self.classes:
+        is_fit = self.trainer is not None and self.trainer.state.fn == "fit"
+        if state_dict["classes"] != self.classes and not (is_fit and callbacks(self.trainer, "Retrain")):  # type: ignore[arg-type]
             changed = sorted(set(state_dict["classes"]) ^ set(self.classes))
             raise ValueError(
                 f"The checkpoint and the data have different classes, so labels would not match: "
-                f"{changed[:10]} are in only one of them. Restore the classes, or train a new model."
+                f"{changed[:10]} are in only one of them. Restore the classes, or fit with Retrain."
             )
 
     def _part(self, split: str) -> Part:

@@ -23,13 +23,13 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from lightning_nnlab import ShrinkAndPerturb
+from lightning_nnlab import Retrain, ShrinkAndPerturb
 from lightning_nnlab._torch.modules import named_layers
 from lightning_nnlab._torch.ranks import RollCall
 from lightning_nnlab._torch.sharded import full_tensor
 from tests import kit
 from tests.conformance import promises
-from tests.conformance.catalogue import CALLBACKS, INTERVENTIONS, build
+from tests.conformance.catalogue import CALLBACKS, INTERVENTIONS, MONITORS, build
 
 GLOBAL_BATCH = 24
 
@@ -117,7 +117,10 @@ def fit(folder, world, strategy, callbacks, *others, optimizers=kit.sgd, data=No
     trainer = kit.fit(*callbacks, spy, reader, *others, **options)
     return {
         "logs": str(folder),
-        "weights": reader.found,
+        "weights": getattr(reader, "found", None),
+        "left": {
+            name: full_tensor(x).clone() for name, x in trainer.strategy.lightning_module_state_dict().items()
+        },
         "labels": dict(spy.labels),
         "rates": spy.first_rates(),
         "states": {callback.name: callback.state_dict() for callback in callbacks},
@@ -174,6 +177,26 @@ def tensor_parallel_outcomes():
     return outcomes
 
 
+def nights(folder, world, strategy):
+    """The deployed weights after two nights, the same if the second is resumed, and the steps of an idle third."""
+
+    def night(size, name, path=None):
+        saver = ModelCheckpoint(folder / name, "{epoch}", save_top_k=-1)
+        data = loader(Subset(kit.blobs(), range(size)), world), loader(kit.blobs(48, seed=1), world)
+        callbacks = [Retrain(epochs=2), *build(*MONITORS)]
+        options = {"data": data, "max_epochs": 2, "ckpt_path": path and folder / path}
+        result = fit(folder / "logs", world, strategy, callbacks, saver, **options)
+        if not result["rates"]:
+            return 0
+        saved = torch.load(saver.best_model_path, weights_only=True)
+        return {"saved": saved["state_dict"], "left": result["left"], "state": saved["callbacks"]["Retrain"]}
+
+    night(48, "first")
+    night(72, "second", "first/epoch=1.ckpt")
+    whole = night(96, "third", "second/epoch=3.ckpt")
+    return whole, night(96, "again", "third/epoch=4.ckpt"), night(96, "idle", "third/epoch=5.ckpt")
+
+
 def scenarios(root, rank, world):
     """Yields each scenario's name and result."""
 
@@ -209,6 +232,8 @@ def scenarios(root, rank, world):
         if strategy in SAVING:
             yield run(f"resumed-{strategy}", strategy, build(*CALLBACKS), ckpt_path=folder / "epoch=2.ckpt")
             yield run(f"bf16-{strategy}", strategy, build(*CALLBACKS), precision="bf16-mixed")
+        if strategy in (*SAVING, "single"):
+            yield f"nights-{strategy}", nights(root / f"nights-{strategy}", world, strategy)
     if world != 2:
         return
 

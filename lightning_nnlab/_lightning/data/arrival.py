@@ -8,6 +8,7 @@ import numpy as np
 from pytorch_lightning import Trainer
 
 from lightning_nnlab._lightning import ranks
+from lightning_nnlab._lightning.data.classes import ClassChange
 from lightning_nnlab._lightning.data.identity import sources
 from lightning_nnlab._lightning.data.identity.known import NEW, PRESENT, RELABELLED, TRAINED
 from lightning_nnlab._lightning.data.record import Catalogue, Change, Look, SampleRecord
@@ -26,7 +27,7 @@ class Report(NamedTuple):
     versions: list[str]
     digest: int
     has_changed: bool
-    shifts_labels: bool
+    class_change: ClassChange | None
     has_same_sources: bool
 
 
@@ -61,11 +62,15 @@ def agree(
         is_shared = len({x.digest for x in reports}) == 1
         catalogues = [look.catalogue] if is_shared else ranks.gather(trainer, look.catalogue)
         found, returned, new = _compare(catalogues)
-        found = found._replace(shifts_labels=any(x.shifts_labels for x in reports))
+        classes = next(filter(None, (x.class_change for x in reports)), None)
+        if classes is not None and (classes.shifts or len(classes.before) != len(classes.after)):
+            found = found._replace(
+                shifts_labels=classes.shifts, labels=classes.labels, classes=len(classes.after)
+            )
         # Samples that left come back among others that are new, as when a large class is drawn from anew.
         is_redrawn = all(x.has_same_sources for x in reports) and samples == record.samples
         resamples = is_redrawn and (resamples or (not is_first_step and 0 < returned < found.added))
-        arrived |= bool(found.relabelled or found.shifts_labels or (any(found) and not resamples))
+        arrived |= bool(found.relabelled or found.labels or (any(found) and not resamples))
         arrived &= bool(record.revisions)
         change = found if arrived else change
         catalogues = [_settled(x, y if arrived else None) for x, y in zip(catalogues, new, strict=True)]

@@ -17,7 +17,7 @@ Pair = tuple[Any, Any]
 
 
 def old_and_new(
-    watch: DataWatch, loader: int, pool: Integers, *, coming: bool = False
+    watch: DataWatch, loader: int, pool: Integers, *, coming: bool = False, of_old_classes: bool = False
 ) -> tuple[Integers, Integers]:
     """Those positions of `pool`. With `coming`, as they will be once the ranks have agreed on the loaded data."""
     if (rows := watch.look().loaders[loader]) is None:
@@ -28,6 +28,10 @@ def old_and_new(
     drawn[pool] = True
     drawn &= flags != 0
     is_new = flags & TRAINED == 0 if coming else flags & NEW != 0
+    if of_old_classes:
+        labels = np.full(len(flags), -1, np.int32)
+        labels[rows.positions] = watch.catalogue.known.labels[rows.slots]
+        drawn &= (labels < 0) | np.isin(labels, np.unique(labels[drawn & ~is_new]))
     return np.flatnonzero(drawn & ~is_new), np.flatnonzero(drawn & is_new)
 
 
@@ -36,13 +40,13 @@ class OldNewSplit:
         self._watch = watch
         self._sources: list[refetch.RefetchSource] = []
 
-    def groups(self, trainer: Trainer, most: int, *key: object) -> Groups:
+    def groups(self, trainer: Trainer, most: int, *key: object, of_old_classes: bool = False) -> Groups:
         """For each loader, the positions of up to `most` old samples and `most` new ones, in a keyed order."""
         self._sources, found = refetch.sources(trainer) or [], []
         for position, source in enumerate(self._sources):
             old, new = (
                 np.random.default_rng(derive_seed(*key, position)).choice(x, min(most, len(x)), replace=False)
-                for x in old_and_new(self._watch, position, source.pool)
+                for x in old_and_new(self._watch, position, source.pool, of_old_classes=of_old_classes)
             )
             found.append((old, new))
         return found

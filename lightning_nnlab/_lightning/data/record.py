@@ -23,6 +23,9 @@ class Change(NamedTuple):
     removed: int = 0
     relabelled: int = 0
     shifts_labels: bool = False
+    labels: list[int] | None = None
+    """Where classes have moved, come or gone: the new label of each old one, or -1."""
+    classes: int = 0
 
 
 @dataclass(frozen=True)

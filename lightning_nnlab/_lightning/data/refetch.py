@@ -137,16 +137,19 @@ def _as_it_is(batch: Any) -> Any:
 
 def sources(trainer: Trainer) -> list[RefetchSource] | None:
     """A source for each training loader, or `None` if one of them can only be read in order."""
-    loaders = [loader_tap.untapped(loader) for loader in loop.train_loaders(trainer)]
+    found = sources_of([loader_tap.untapped(loader) for loader in loop.train_loaders(trainer)])
+    for source in found or ():
+        source.shared |= trainer.world_size == 1
+    return found
+
+
+def sources_of(loaders: Sequence[Any]) -> list[RefetchSource] | None:
     if not all(map(_is_plain, loaders)):
         return None
     try:
-        found = [RefetchSource(loader) for loader in loaders]
+        return [RefetchSource(loader) for loader in loaders]
     except Exception:  # its sampler cannot be copied, or gives something other than positions
         return None
-    for source in found:
-        source.shared |= trainer.world_size == 1
-    return found
 
 
 def _is_plain(loader: Any) -> bool:

@@ -50,6 +50,8 @@ class DataWatch:
 
     def __init__(self, trainer: Trainer, record: SampleRecord, name: str) -> None:
         self.trainer, self.record, self.named, self.users = trainer, record, Fields(), 0
+        self.moves_head = False
+        """Whether a callback sees to it that the model follows its classes."""
         self._name = name
         self._arrivals, self._choices = self.ballot("arrivals"), self.ballot("choices")
         self._warned: set[str] = set()
@@ -207,9 +209,8 @@ class DataWatch:
             count or 0 for loader, count in counted if trainer.is_global_zero or not _is_dealt(loader)
         )
         is_news = self._is_unreported
-        shifts = is_news and found.class_change is not None and found.class_change.shifts
         report = arrival.Report(
-            samples, self._versions, self._digest, is_news, shifts, found.has_same_sources
+            samples, self._versions, self._digest, is_news, found.class_change, found.has_same_sources
         )
         agreed = arrival.agree(trainer, record, found, report, is_first_step=self._checked is None)
         catalogue = agreed.catalogue_of(trainer.global_rank, trainer.world_size)
@@ -230,16 +231,16 @@ class DataWatch:
                 "name that field with sample_id="
             )
             self._warn(warn, message, "lost")
-        if found.class_change is not None and found.class_change.shifts:
+        if found.class_change is not None and found.class_change.shifts and not self.moves_head:
             remedy = (
-                "The model has learned the old labels, so keep the old order or train its last layer again"
+                "The model has the old labels: keep their order, or add Retrain(), which moves its last layer"
             )
             self._warn(warn, f"{found.class_change}. {remedy}", f"classes {found.class_change}")
         elif found.class_change is not None and self.trainer.is_global_zero:
             summary.say(f"Training data: {found.class_change}")
 
     def _report_arrival(self, record: SampleRecord) -> None:
-        counts = dict(zip(("added", "removed", "relabelled"), record.change, strict=False))
+        counts = dict(zip(("added", "removed", "relabelled"), record.change[:3], strict=True))
         if any(counts.values()):
             logs.scalars(self.trainer, {f"data/{name}": count for name, count in counts.items()}, {})
             if self.trainer.is_global_zero:

@@ -11,16 +11,12 @@ from pytorch_lightning import LightningModule, Trainer
 
 from lightning_nnlab._lightning import dry_run, extra_hooks, loop, ranks, sharding
 from lightning_nnlab._lightning.callback import NNLabCallback, Run, State
-from lightning_nnlab._lightning.data import refetch
-from lightning_nnlab._methods.batch_norm import recalibrate
+from lightning_nnlab._lightning.recalibration import Recalibration
+from lightning_nnlab._torch import recalibrate
 from lightning_nnlab._torch.batch_norm import is_updated
 from lightning_nnlab._torch.checks import check_bool, check_int
 from lightning_nnlab._torch.devices import l2_norm
-from lightning_nnlab._torch.feeding import Forward
 from lightning_nnlab._torch.modules import Selector, check_selector, has_values, listing
-from lightning_nnlab._torch.moments import Moments
-
-_ONE_PASS_BATCH = 32
 
 
 @dataclass
@@ -33,9 +29,7 @@ class RecalibrationState(State):
 class RecalibrationRun(Run):
     layers: dict[str, Any] = field(default_factory=dict)
     """Empty until training starts."""
-    recent: refetch.Recent = field(init=False)
-    load: object = None
-    sources: list[refetch.RefetchSource] | None = None
+    recalibration: Recalibration = field(init=False)
     idle: bool = False
     """Whether no step is under way, so that the model may be run."""
     validation_due: bool = False
@@ -95,7 +89,7 @@ class RecalibrateBatchNorm(NNLabCallback):
     def start(self, trainer: Trainer) -> None:
         if self.compare is not None and not trainer.enable_validation:
             self.cannot_work(f"compare={self.compare!r} needs validation, and this fit has none")
-        self.run.recent = refetch.Recent(math.ceil(self.num_samples / trainer.world_size))
+        self.run.recalibration = Recalibration(trainer, self.num_samples, self.exact, self.warn)
         self.run.layers = recalibrate.tracking_layers(trainer.lightning_module, self.modules)
         self.run.idle = True
         if self.state.frozen is None:
@@ -111,8 +105,8 @@ class RecalibrateBatchNorm(NNLabCallback):
         self.run.idle = False
         if not trainer.training:
             self._refresh_if_due(trainer)  # only now has weight averaging surely swapped
-        elif self._sources(trainer) is None:
-            self.run.recent.add(batch, trainer.strategy.root_device)
+        else:
+            self.run.recalibration.note(batch)
 
     def after_batch(self, trainer: Trainer) -> None:
         self._note_frozen()
@@ -158,11 +152,6 @@ class RecalibrateBatchNorm(NNLabCallback):
         """Only a training step shows this: validation puts every layer in eval mode."""
         self.state.frozen = [name for name, layer in self.run.layers.items() if not is_updated(layer)]
 
-    def _sources(self, trainer: Trainer) -> list[refetch.RefetchSource] | None:
-        if self.run.load is not loop.current_load(trainer):
-            self.run.load, self.run.sources = loop.current_load(trainer), refetch.sources(trainer)
-        return self.run.sources
-
     def _validate_stale(self, trainer: Trainer) -> None:
         if self.compare is None or trainer.fit_loop.epoch_loop.val_loop.restarting:
             return
@@ -193,35 +182,8 @@ class RecalibrateBatchNorm(NNLabCallback):
                 "every BatchNorm layer is frozen, so none is recalibrated. Call model.train() to train them"
             )
             return False
-        sources, batches = self._sources(trainer), self.run.recent.batches()
-
-        def draw() -> int:
-            if sources is not None:
-                batches[:] = refetch.draw(trainer, sources, self.num_samples, deal=True)
-            return len(batches)
-
-        if not any(ranks.run_on_all(trainer, draw)):
-            return False  # a stream, resumed and not yet read
-        exact = self.exact
-        if exact is None:
-            shuffled = sources is not None and all(x.batch_size and x.groups is None for x in sources)
-            small = any(refetch.size_of(batch) < _ONE_PASS_BATCH for batch in batches)
-            exact = ranks.any_rank(trainer, small or not shuffled)
-
-        def work(forward: Forward) -> dict[str, Moments]:
-            run = forward if sources is not None else lambda batch: forward(self.run.recent.on_device(batch))
-            return recalibrate.measure(trainer.lightning_module, layers, batches, run, bool(exact), sync=True)
-
-        try:
-            found = dry_run.without_autograd(trainer, sources is None, work, (recalibrate.NoStatistics,))
-        except recalibrate.NoStatistics as error:
-            self.warn(f"the statistics are left as they are: {error}", "unusable")
+        if not (moved := self.run.recalibration.run(layers)):
             return False
-        moved = ranks.gather(trainer, recalibrate.replace_statistics_(layers, found))[
-            0
-        ]  # the old ones differ by rank
-        if missed := [name for name in layers if name not in moved]:
-            self.warn(f"{listing(missed)} did not run, and kept the old statistics", "missed")
         self.run.fingerprint = _fingerprint(trainer)
         self.log_scalars(trainer, {"shift": max(moved.values()), "mean_shift": fmean(moved.values())})
         return True

@@ -1,5 +1,6 @@
 """What `ShrinkAndPerturb` and `Retrain` share: when a new round starts, and all that must restart with it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +13,7 @@ from lightning_nnlab._lightning import loop, optimizers, other_callbacks, ranks,
 from lightning_nnlab._lightning.callback import NNLabCallback, peers
 from lightning_nnlab._lightning.data import batch_fields
 from lightning_nnlab._lightning.follower import Follower, FollowerRun, FollowerState
+from lightning_nnlab._methods.retraining.pacing import Paces, Pacing
 from lightning_nnlab._methods.retraining.pretrained import pretrained_layers
 from lightning_nnlab._torch.capture import eager
 from lightning_nnlab._torch.checks import check_choice, check_int
@@ -34,6 +36,7 @@ class RestartState(FollowerState):
     """Since the event, while BatchNorm is catching up."""
     pretrained: list[str] | None = None
     """The names of such layers, found before the first step."""
+    paces: Paces = field(default_factory=dict)
 
 
 class Decision(NamedTuple):
@@ -47,6 +50,7 @@ class Decision(NamedTuple):
 @dataclass
 class RestartRun(FollowerRun):
     initial: optimizers.InitialOptimizerState = field(init=False)
+    pacing: Pacing = field(init=False)
     triggers: Ballot | None = None
     decision: Decision | None = None
     is_first_step: bool = True
@@ -94,6 +98,11 @@ class Restarting(Follower):
         return self.modules is None
 
     @property
+    def keeps_optimizers(self) -> bool:
+        """Whether this event leaves them, and their schedules, to the subclass."""
+        return False
+
+    @property
     def events(self) -> list[int]:
         """The step of each event so far (the last 1,000), on TensorBoard's axis."""
         return list(self.results().events)
@@ -111,7 +120,7 @@ class Restarting(Follower):
 
     @final
     def prepare(self, trainer: Trainer) -> None:
-        self.state.started = False  # a checkpoint, which loads later, says otherwise
+        self.state.started, self.state.paces = False, {}  # a checkpoint, which loads later, says otherwise
         self.attach(trainer)
 
     def forget_model(self) -> None:
@@ -123,6 +132,7 @@ class Restarting(Follower):
     def before_training(self, trainer: Trainer) -> None:
         select(trainer.lightning_module, self.modules)
         self.run.initial = optimizers.InitialOptimizerState(trainer)
+        self.run.pacing = Pacing(trainer, self.run.initial, self.cleanup)
         self.run.triggers = self.run.data.ballot(self.state_key)
 
     @final
@@ -132,6 +142,7 @@ class Restarting(Follower):
         # FSDP1 without `use_orig_params` leaves the layers only plain views of their weights.
         if not sharding.is_sharded(trainer) and not any(list(x.parameters(recurse=False)) for x in layers):
             self.cannot_work(f"modules={self.modules} selects no layer that has parameters")
+        self.run.pacing.start(self.state.paces)
         self.ready(trainer)
 
     def decide(self, trainer: Trainer) -> Decision:
@@ -232,7 +243,7 @@ class Restarting(Follower):
             other_callbacks.forget_scores(trainer)
 
     def _reset_optimizers(self, trainer: Trainer, pl_module: LightningModule, changed: list[str]) -> None:
-        if not (self.reset_optimizer or self.restart_schedule):
+        if self.keeps_optimizers or not (self.reset_optimizer or self.restart_schedule):
             return
         untouched = optimizers.untouched(pl_module, changed)
         # Pretrained layers keep their weights and moments, but they too need a schedule for the new round.
@@ -248,6 +259,9 @@ class Restarting(Follower):
                 self.run.initial.clear_state(optimizer, untouched)
             if self.restart_schedule and self.run.initial.restart_schedule(trainer, optimizer):
                 restarted.append(position)
+        listed = self.when if isinstance(self.when, list) else []
+        last_epoch = min((epoch - 1 for epoch in listed if epoch > trainer.current_epoch), default=math.inf)
+        self.run.pacing.restart(restarted, last_epoch, self.every_n_train_steps or math.inf)
         for callback in peers(trainer, NNLabCallback):
             callback.on_schedule_restart(trainer, restarted)
         if optimizers.rates(trainer) != before:

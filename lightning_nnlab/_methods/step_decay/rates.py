@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_nnlab._lightning.optimizers import set_option
 from lightning_nnlab._torch import internals
+from lightning_nnlab._torch.patching import patched_by_class
 
 
 class ScaledRates:
@@ -58,21 +59,18 @@ class ScaledRates:
 
     def hide_from(self, scheduler: Any, cleanup: ExitStack) -> None:
         """Show `scheduler` the bases while it steps."""
-        original = type(scheduler)
 
-        def step(this: Any, *args: Any, **kwargs: Any) -> None:
+        def step(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             self.apply()
             for (base, _), group in zip(self._pairs, self._optimizer.param_groups, strict=False):
                 set_option(group, "lr", base)
             try:
-                original.step(this, *args, **kwargs)
+                original(*args, **kwargs)
             finally:
                 self.rebase()
                 self.apply()
 
-        # An attribute on the instance would end up in its `state_dict`, so the class is swapped instead.
-        scheduler.__class__ = type(original.__name__, (original,), {"step": step})
-        cleanup.callback(setattr, scheduler, "__class__", original)
+        cleanup.enter_context(patched_by_class(scheduler, "step", step))
 
     def _base_behind(self, found: float, base: float, rate: float) -> float:
         """Other code set `found`. If that is nearer the base than the scaled rate, it was meant as a base."""

@@ -86,7 +86,7 @@ def test_frozen_and_unselected_layers_stay():
 @pytest.mark.parametrize("workers", [0, 1])
 def test_new_samples_come_twice_as_often_from_the_first_epoch(workers):
     data = kit.Growing((48, 72), lambda x: DataLoader(x, 16, shuffle=True, num_workers=workers))
-    _, watch = fit(LabelNoise(0.3, 4), Retrain(), data=data, max_epochs=5)
+    _, watch = fit(LabelNoise(0.3, 4), Retrain(new_weight=2), data=data, max_epochs=5)
     assert watch.visits[0] == Counter(range(48))
     assert all(
         watch.visits[epoch].total() == 72 and max(watch.visits[epoch].values()) == 2 for epoch in range(1, 5)
@@ -107,8 +107,8 @@ def test_a_night_of_corrections_restarts_and_shrinks_nothing():
     assert retrain.shrinks == [1.0] and not said
 
 
-def test_a_weight_of_one_leaves_the_sampling_alone():
-    _, watch = fit(Retrain(new_weight=1), sizes=(48, 72))
+def test_by_default_the_sampling_is_left_alone():
+    _, watch = fit(Retrain(), sizes=(48, 72))
     assert watch.visits[1] == Counter(range(72))
 
 
@@ -117,7 +117,7 @@ def test_a_users_own_weighting_is_kept_and_named():
         return DataLoader(data, 16, sampler=WeightedRandomSampler([1.0] * (len(data) - 1) + [0.0], len(data)))
 
     with kit.our_warnings() as said:
-        _, watch = fit(retrain := Retrain(), data=kit.Growing((48, 72), balanced), max_epochs=3)
+        _, watch = fit(retrain := Retrain(new_weight=2), data=kit.Growing((48, 72), balanced), max_epochs=3)
     assert len(said) == 1 and "own sampler" in said[0]
     assert len(retrain.events) == 1 and 71 not in watch.visits[2]
 
@@ -125,7 +125,7 @@ def test_a_users_own_weighting_is_kept_and_named():
 def test_a_nightly_job_in_new_objects_knows_what_is_new():
     def night(size, epochs, path):
         data = DataLoader(Subset(kit.blobs(), range(size)), 16, shuffle=True)
-        trainer, watch = fit(retrain := Retrain(), data=data, max_epochs=epochs, ckpt_path=path)
+        trainer, watch = fit(retrain := Retrain(new_weight=2), data=data, max_epochs=epochs, ckpt_path=path)
         trainer.save_checkpoint("model.ckpt")
         return retrain, watch
 
