@@ -26,6 +26,7 @@ from benchmarks.speed.growth import peak_rise
 from lightning_nnlab import MemorizationMonitor, ShrinkAndPerturb
 
 POOL = torch.randn(9973, 8, generator=torch.Generator().manual_seed(0))
+HELD_OUT = TensorDataset(-POOL, torch.arange(len(POOL)) % 4)
 QUIET = {
     "logger": False,
     "enable_checkpointing": False,
@@ -43,6 +44,9 @@ class Timed(pl.LightningModule):
         if not index:
             self.marks.append(time.process_time())
         return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    def validation_step(self, batch):
+        pass
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
@@ -90,9 +94,19 @@ def nights(kind, count):
 
 
 def fit(data, callbacks, epochs, path=None):
-    options = {"limit_train_batches": 2, "reload_dataloaders_every_n_epochs": 1, "accelerator": "cpu"}
+    options = {
+        "limit_train_batches": 2,
+        "limit_val_batches": 1,
+        "reload_dataloaders_every_n_epochs": 1,
+        "accelerator": "cpu",
+    }
     trainer, model = pl.Trainer(max_epochs=epochs, callbacks=callbacks, **options, **QUIET), Timed()
-    trainer.fit(model, DataLoader(data, 64, sampler=RandomSampler(data, True, 128)), ckpt_path=path)
+    trainer.fit(
+        model,
+        DataLoader(data, 64, sampler=RandomSampler(data, True, 128)),
+        DataLoader(HELD_OUT, 64),
+        ckpt_path=path,
+    )
     return trainer, torch.tensor(model.marks, dtype=torch.float64).diff()
 
 
@@ -110,11 +124,8 @@ def measure(kind, count):
         trainer, times = fit(first, [ShrinkAndPerturb()], 3)
         trainer.save_checkpoint(path := Path(folder, "a.ckpt"))
         resumed = fit(second, [ShrinkAndPerturb()], 4, path)[1]
-        cells = (
-            f"{times[0] - bare[0]:.1f} s",
-            f"{resumed[0] - bare[0]:.1f} s",
-            f"{1e3 * (times[2] - bare[2]):.0f} ms",
-        )
+        seconds = times[0] - bare[0], resumed[0] - bare[0], times[1] - bare[1]
+        cells = *(f"{x:.1f} s" for x in seconds), f"{1e3 * (times[2] - bare[2]):.0f} ms"
         return f"| {kind} | {' | '.join(cells)} | {path.stat().st_size / count:.0f} |"
 
 
@@ -122,7 +133,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=10_000_000)
     count = parser.parse_args().samples
-    print("| Data | Before the first step | The same after edits | Each epoch | Checkpoint, bytes a sample |")
+    print(
+        "| Data | Before the first step | After edits | Leak check | Each epoch | Checkpoint, bytes a sample |"
+    )
     jobs = [(kind, count) for kind in ("read on demand", "tensors", "files")]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for job in [*jobs, ("stream", 1_500_000), ("stream", 4_500_000)]:

@@ -231,3 +231,27 @@ def test_ctrl_c_says_how_to_resume(capsys):
 def test_a_misspelt_callback_is_named_in_a_line():
     with pytest.raises(SystemExit, match=r"callbacks: There is no class named Retrian$"):
         main(["fit", *write(DIGITS), "--trainer.callbacks+=Retrian"])
+
+
+def test_a_night_on_a_folder_that_has_gained_a_class():
+    def night(classes, *more):
+        for label in classes:
+            Path("photos", label).mkdir(parents=True, exist_ok=True)
+            for number in range(20):
+                Image.new("RGB", (8, 8), (number, 60 * "abc".index(label), 0)).save(
+                    f"photos/{label}/{number}.png"
+                )
+        data = (
+            "--data=ImageFolderData",
+            "--data.root=photos",
+            "--data.image_size=8",
+            "--data.val_fraction=0.3",
+        )
+        retrain = "--trainer.callbacks+=Retrain", "--trainer.callbacks.epochs=1", "--trainer.max_epochs=3"
+        main(["fit", "--model=ImageClassifier", "--model.network=convnet", *data, *retrain, *more])
+        return max(Path("lightning_logs").glob("*/checkpoints/*.ckpt"))
+
+    last = night("abc", f"--ckpt_path={night('bc')}")
+    saved = torch.load(last, weights_only=True)
+    assert saved["epoch"] == 3 and len(saved["state_dict"]["network.head.weight"]) == 3
+    assert ImageClassifier.load_from_checkpoint(last).num_classes == 3

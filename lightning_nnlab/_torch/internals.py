@@ -113,6 +113,13 @@ def is_flattened(parameter: Tensor) -> bool:
     return hasattr(parameter, "_fsdp_flattened")
 
 
+def free_gathered(unit: Any) -> None:
+    """After a pass without a backward, FSDP1's root keeps its whole parameters, and prefers them to the shards."""
+    if (handle := unit._handle) is not None and handle.uses_sharded_strategy and not handle.needs_unshard():
+        handle.reshard(True)
+        handle.post_reshard()
+
+
 def flat_pieces(parameter: Any) -> list[tuple[nn.Module, int, int]] | None:
     """For one of FSDP1's flat parameters: each layer in this rank's shard, with its offset and size."""
     if not hasattr(parameter, "_is_flat_param"):

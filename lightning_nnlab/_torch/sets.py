@@ -42,15 +42,22 @@ def pair(old: Integers, new: Integers) -> tuple[Integers, Integers]:
     return old_order[at[found]], new_order[found]
 
 
+def _may_be_among(many: Integers, few: Integers) -> NDArray[np.bool_]:
+    """A sieve on the last bits, which spares most of a sort."""
+    sieve = np.zeros(2**22, bool)
+    sieve[few & 2**22 - 1] = True
+    return sieve[many & 2**22 - 1]
+
+
 def is_among(values: Integers, others: Integers) -> NDArray[np.bool_]:
     if not len(others) or not len(values):
         return np.zeros(len(values), bool)
-    if len(others) < len(values) / 64:  # a sieve on the last bits spares most of the sort
-        sieve = np.zeros(2**20, bool)
-        sieve[others & 2**20 - 1] = True
-        found = sieve[values & 2**20 - 1]
+    if len(others) < len(values) / 64:
+        found = _may_be_among(values, others)
         found[found] = np.isin(values[found], others)
         return found
+    if len(values) < len(others) / 64:
+        return np.isin(values, others[_may_be_among(others, values)])
     others, (order, ordered), found = np.sort(others), _ordered(values), np.empty(len(values), bool)
     found[order] = others[np.minimum(np.searchsorted(others, ordered), len(others) - 1)] == ordered
     return found

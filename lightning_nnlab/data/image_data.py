@@ -138,8 +138,11 @@ class ImageData(LightningDataModule):
         return Subset(images.augmented(self.flip, self.shift), rows[:size])
 
     def train_dataloader(self) -> DataLoader[Any]:
-        epoch, ranks = (self.trainer.current_epoch, self.trainer.world_size) if self.trainer else (0, 1)
-        dataset = self.train_dataset(epoch)
+        return self.loader_at(self.trainer.current_epoch if self.trainer else 0)
+
+    def loader_at(self, epoch: int) -> DataLoader[Any]:
+        """The training loader of the samples that have arrived by `epoch`."""
+        dataset, ranks = self.train_dataset(epoch), self.trainer.world_size if self.trainer else 1
         per_rank = math.ceil(len(dataset) / ranks)
         # BatchNorm cannot train on a last batch of one sample.
         return self._loader(dataset, shuffle=True, drop_last=per_rank > 1 and per_rank % self.batch_size == 1)
@@ -148,7 +151,8 @@ class ImageData(LightningDataModule):
         images, rows = self._part("val")
         if not rows and self.val_fraction:
             raise ValueError(
-                f"val_fraction={self.val_fraction} holds out no image of so few. Raise it, or set it to 0."
+                f"val_fraction={self.val_fraction} holds out no image of so few, copies counted once. Raise it, or "
+                "set it to 0."
             )
         return self._loader(Subset(images, rows)) if rows else []
 

@@ -2,7 +2,8 @@
 
 import io
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,8 @@ class _Record(Callback):
     def __init__(self, bar: "tqdm[Any]") -> None:
         self.bar = bar
         self.accuracy: dict[int, float] = {}
+        self.skipped = 0
+        """The epochs that `Retrain` has saved so far, so that its rounds line up with the others'."""
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self.bar.update()
@@ -50,12 +53,20 @@ class _Record(Callback):
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             if "val/accuracy" not in trainer.callback_metrics:
                 raise ValueError("The comparison needs a model that logs val/accuracy")
-            self.accuracy[trainer.current_epoch] = float(trainer.callback_metrics["val/accuracy"])
+            self.accuracy[trainer.current_epoch + self.skipped] = float(
+                trainer.callback_metrics["val/accuracy"]
+            )
 
 
 class _CompareCLI(NnlabCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--seeds", type=int, default=3, help="Run seeds 0, 1, ... up to this many.")
+        parser.add_argument(
+            "--retrain_epochs",
+            type=float | None,
+            default=None,
+            help="Also run Retrain, for so many epochs a round.",
+        )
         parser.add_argument(
             "--scaled_control",
             action="store_true",
@@ -71,7 +82,8 @@ def compare(args: Sequence[str], name: str = "compare") -> Comparison:
     """Run a `fit` config once per method and seed, and write the logs, a table and a figure.
 
     The methods differ only in the weights with which a round starts: all of them clear the optimiser and
-    restart the schedule. Within a seed they share their initial weights and the order in which data arrives.
+    restart the schedule, but for a `Retrain` that has its own `epochs`.
+    Within a seed they share their initial weights and the order in which data arrives.
     """
     with only_warnings():
         cli = _CompareCLI(list(args), run=False, save_config_callback=None, **on_one_device(name))
@@ -79,7 +91,10 @@ def compare(args: Sequence[str], name: str = "compare") -> Comparison:
         seeds = range(check_int("seeds", cli.config.seeds, 1))
         methods = ["scratch", "warm_start", "shrink_and_perturb"]
         methods += ["scaled_scratch"] * cli.config.scaled_control
-        methods += ["retrain"] * any(isinstance(each, Retrain) for each in _configured_callbacks(cli))
+        retrain = _configured_retrain(cli)
+        methods += ["retrain"] * (retrain is not None)
+        if (short := None if retrain is None else retrain.epochs) and short > data.epochs_per_round:
+            raise ValueError(f"Retrain's epochs must be at most data.epochs_per_round, got {short:g}")
         # Reading the evaluation data now finds its faults before any training is spent.
         split = "test" if data.has_test_set else "val"
         if data.has_test_set:
@@ -90,6 +105,7 @@ def compare(args: Sequence[str], name: str = "compare") -> Comparison:
         comparison = Comparison(
             folder, split, data.round_sizes, data.epochs_per_round, restart.shrink, restart.perturb
         )
+        comparison.retrain_epochs = short
         folder.mkdir(parents=True)
         cli.parser.save(cli.config, folder / "config.yaml", multifile=False)
         total = len(seeds) * len(methods) * epochs
@@ -138,11 +154,34 @@ def _configured_restart(cli: NnlabCLI) -> ShrinkAndPerturb:
     return restart
 
 
+def _configured_retrain(cli: NnlabCLI) -> Retrain | None:
+    found = [each for each in _configured_callbacks(cli) if isinstance(each, Retrain)]
+    found += [Retrain(epochs=x) for x in [cli.config.retrain_epochs] if x is not None]
+    if len(found) > 1:
+        raise ValueError("The comparison takes one Retrain, from the config or from --retrain_epochs")
+    return next(iter(found), None)
+
+
+def _night_by_night(
+    make_trainer: Callable[..., pl.Trainer], model: Any, data: ImageData, record: _Record
+) -> pl.Trainer:
+    """Each round is a fit of its own, from the checkpoint of the one before."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, done = None, 0
+        for start in range(0, data.num_rounds * data.epochs_per_round, data.epochs_per_round):
+            trainer, record.skipped = make_trainer(max_epochs=data.epochs_per_round), start - done
+            trainer.fit(model, data.loader_at(start), data.val_dataloader(), ckpt_path=path)
+            trainer.save_checkpoint(path := Path(folder, "last.ckpt"))
+            done = trainer.current_epoch
+    record.bar.update(data.num_rounds * data.epochs_per_round - done)
+    return trainer
+
+
 def _run(cli: NnlabCLI, data: ImageData, method: str, seed: int, into: Comparison, record: _Record) -> Run:
     pl.seed_everything(seed, workers=True)
     cli.instantiate_classes()
     model, restart = cli.model, _configured_restart(cli)
-    retrains = [each for each in _configured_callbacks(cli) if isinstance(each, Retrain)]
+    retrains = list(filter(None, [_configured_retrain(cli)]))
     own: dict[str, list[Any]] = {"shrink_and_perturb": [restart], "retrain": retrains}
     starts = list(own.get(method, [ShrinkAndPerturb(1, 0)]))
     if method.endswith("scratch"):
@@ -152,21 +191,31 @@ def _run(cli: NnlabCLI, data: ImageData, method: str, seed: int, into: Compariso
     for each in (restart, *retrains, *others):
         if isinstance(each, LabelNoise | Retrain | ShrinkAndPerturb):
             each.seed += seed
-    trainer = cli.instantiate_trainer(
-        callbacks=[*starts, *others, record],
-        logger=TensorBoardLogger(into.folder, method, f"seed_{seed}", default_hp_metric=False),
-        enable_checkpointing=any(isinstance(each, pl.callbacks.Checkpoint) for each in others),
-        enable_progress_bar=False,
-        enable_model_summary=False,
-        num_sanity_val_steps=0,
-    )
+    logger = TensorBoardLogger(into.folder, method, f"seed_{seed}", default_hp_metric=False)
+
+    def make_trainer(**options: Any) -> pl.Trainer:
+        return cli.instantiate_trainer(
+            callbacks=[*starts, *others, record],
+            logger=logger,
+            enable_checkpointing=any(isinstance(each, pl.callbacks.Checkpoint) for each in others),
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            num_sanity_val_steps=0,
+            **options,
+        )
+
     with redirect_stdout(io.StringIO()):  # The monitors print their findings, which TensorBoard has too.
-        trainer.fit(model, datamodule=data)
-    if trainer.current_epoch != trainer.max_epochs:
-        raise ValueError(f"{method} stopped after {trainer.current_epoch} epochs, so it cannot be compared")
+        if method == "retrain" and into.retrain_epochs:
+            trainer = _night_by_night(make_trainer, model, data, record)
+        else:
+            (trainer := make_trainer()).fit(model, datamodule=data)
+            if trainer.current_epoch != trainer.max_epochs:
+                raise ValueError(
+                    f"{method} stopped after {trainer.current_epoch} epochs, so it cannot be compared"
+                )
     evaluate = trainer.test if into.split == "test" else trainer.validate
     (metrics,) = evaluate(model, datamodule=data, verbose=False)
-    dataset = data.train_dataset(trainer.current_epoch)
+    dataset = data.train_dataset(data.num_rounds * data.epochs_per_round)
     return Run(method, seed, metrics[f"{into.split}/accuracy"], record.accuracy, others, dataset)
 
 

@@ -15,7 +15,7 @@ _SHADES = " .+#"
 
 _INTRODUCTION = """\
 Handwritten digits arrive in rounds, and a fifth of the training labels are wrong.
-When more arrive, should the network start again, carry on, or shrink and perturb its weights?
+When more arrive, should the network start again, carry on, shrink and perturb its weights, or use Retrain?
 """
 
 
@@ -45,7 +45,7 @@ def main(argv: Sequence[str]) -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # The network is too small to need more, and the figures then repeat.
     try:
-        comparison = compare(["--config", str(CONFIG), *argv], name="demo")
+        comparison = compare(["--config", str(CONFIG), "--retrain_epochs=4", *argv], name="demo")
     finally:
         torch.set_num_threads(threads)
     first = comparison.by_method()["shrink_and_perturb"][0]

@@ -63,15 +63,21 @@ class Comparison:
     shrink: float
     perturb: float
     runs: list[Run] = field(default_factory=list)
+    retrain_epochs: float | None = None
 
     def by_method(self) -> dict[str, list[Run]]:
         return {run.method: [other for other in self.runs if other.method == run.method] for run in self.runs}
 
     def label(self, method: str) -> str:
+        short = (
+            f", {self.retrain_epochs:g} epochs in place of {self.epochs_per_round}"
+            if self.retrain_epochs
+            else ""
+        )
         return {
             "scratch": "From scratch",
             "warm_start": "Warm start",
-            "retrain": "Retrain",
+            "retrain": f"Retrain{short}",
             "shrink_and_perturb": f"Shrink {self.shrink:g}, perturb {self.perturb:g}",
             "scaled_scratch": f"From scratch, weights × {self.shrink:g}",
         }[method]
@@ -107,7 +113,9 @@ class Comparison:
             late = [2 * ((epoch - 1) % self.epochs_per_round + 1) > self.epochs_per_round for epoch in epochs]
             settled += compress(mean, late)
             best = max(best, *map(max, seeds))
-            axes.plot(epochs, mean, color=_COLOURS[method], label=self.label(method))
+            is_short = method == "retrain" and self.retrain_epochs is not None
+            style = ".:" if is_short else "-"  # it rests for most of each round
+            axes.plot(epochs, mean, style, color=_COLOURS[method], label=self.label(method))
             low, high = list(map(min, seeds)), list(map(max, seeds))
             axes.fill_between(epochs, low, high, color=_COLOURS[method], alpha=0.15, linewidth=0)
             # The tag sorts first, so this chart is the one that TensorBoard opens on.
@@ -124,5 +132,7 @@ class Comparison:
         axes.set(xlabel="Epoch", ylabel="Validation accuracy, %\n(mean and range over seeds)")
         axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
         axes.spines[["top", "right"]].set_visible(False)
-        figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=9)
+        figure.legend(
+            loc="outside lower center", ncols=3 if len(self.by_method()) > 4 else 4, frameon=False, fontsize=9
+        )
         figure.savefig(self.folder / "accuracy.png", dpi=110)

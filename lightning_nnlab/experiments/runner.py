@@ -120,6 +120,12 @@ class NnlabCLI(LightningCLI):
                 value = getattr(data, name)
                 arguments[name] = list(value) if isinstance(value, tuple) else value
         trainer = config.trainer
+        listed = trainer.callbacks if isinstance(trainer.callbacks, list) else [trainer.callbacks]
+        if config.get("ckpt_path") and any(getattr(x, "class_path", "").endswith(".Retrain") for x in listed):
+            # Lightning has taken the model's arguments from the checkpoint, and classes may have come or gone since.
+            for given in (arguments, config.model.get("dict_kwargs", {})) if self.subcommand == "fit" else ():
+                if "num_classes" in given:
+                    given["num_classes"] = getattr(data, "num_classes", given["num_classes"])
         if getattr(data, "num_rounds", 1) > 1 and trainer.max_epochs is None and trainer.max_steps == -1:
             trainer.max_epochs = data.num_rounds * data.epochs_per_round
 

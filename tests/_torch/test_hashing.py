@@ -21,6 +21,12 @@ def test_equal_values_pair_off_in_order(old, new):
     assert sets.is_among(new, old).tolist() == np.isin(new, old).tolist()
 
 
+def test_a_few_values_among_many():
+    many, few = np.arange(-500, 500) << 21, np.array([3 << 21, 5, 2 << 40, -(1 << 21)])
+    assert sets.is_among(few, many).tolist() == [True, False, False, True]
+    assert np.flatnonzero(sets.is_among(many, few)).tolist() == [499, 503]
+
+
 def test_rows_that_differ_in_signs_or_places_have_different_hashes():
     signs = torch.tensor([[1.0 - 2 * (row >> bit & 1) for bit in range(16)] for row in range(2**16)])
     for rows in (signs, signs.double(), signs.bfloat16(), torch.eye(3000), (signs > 0).numpy()):

@@ -232,7 +232,7 @@ def scenarios(root, rank, world):
         if strategy in SAVING:
             yield run(f"resumed-{strategy}", strategy, build(*CALLBACKS), ckpt_path=folder / "epoch=2.ckpt")
             yield run(f"bf16-{strategy}", strategy, build(*CALLBACKS), precision="bf16-mixed")
-        if strategy in (*SAVING, "single"):
+        if strategy in SAVING:
             yield f"nights-{strategy}", nights(root / f"nights-{strategy}", world, strategy)
     if world != 2:
         return

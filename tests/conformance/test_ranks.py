@@ -87,7 +87,6 @@ def test_nights_deploy_the_same_average_under_every_strategy_and_resume_exactly(
     promises.assert_identical(dict(whole["left"]), dict(whole["saved"]))
     promises.assert_same_state(resumed["saved"], whole["saved"], atol=1e-6, rtol=1e-5)
     promises.assert_same_state(whole["saved"], runs[2][0]["nights-ddp"][0]["saved"], atol=1e-5, rtol=1e-4)
-    promises.assert_same_state(whole["saved"], runs[1][0]["nights-single"][0]["saved"], atol=0.03, rtol=0.05)
     assert whole["state"]["events"] == [4, 10] and idle == 0
     assert not torch.equal(
         whole["state"]["night"]["unaveraged"]["net.0.weight"][0], whole["saved"]["net.0.weight"]

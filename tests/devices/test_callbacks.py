@@ -5,9 +5,9 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
-from lightning_nnlab import RecalibrateBatchNorm
+from lightning_nnlab import RecalibrateBatchNorm, Retrain
 from lightning_nnlab._lightning.data import refetch
 from tests import kit
 from tests.conformance import promises
@@ -44,6 +44,25 @@ def test_a_fit_and_a_resume_log_what_they_log_on_the_cpu(name):
             assert found[tag] == pytest.approx(expected[tag], rel=1e-3, abs=1e-5, nan_ok=True), tag
 
 
+def test_nights_deploy_the_model_that_they_do_on_the_cpu_and_do_not_wait_on_ordinary_steps(ledger):
+    weights, totals = [], []
+    count = kit.hook(
+        "on_train_batch_start", lambda *_: totals.append(sum(n for x, n in ledger.waits.items() if x[0]))
+    )
+    for folder, place in (("cpu", {"strategy": "auto"}), ("device", {})):
+        path = None
+        for size, classes in ((48, 4), (72, 4), (96, 5)):
+            data = DataLoader(Subset(kit.blobs(), range(size)), 8), DataLoader(kit.blobs(32, seed=1), 16)
+            model = kit.Net(lambda classes=classes: kit.conv_net(classes))
+            trainer = kit.fit(
+                count, Retrain(epochs=1), model=model, data=data, ckpt_path=path, max_epochs=2, **place
+            )
+            trainer.save_checkpoint(path := f"{folder}.ckpt")
+        weights.append({name: x.cpu() for name, x in kit.weights(model).items()})
+    torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-5)
+    assert not np.diff(totals)[-10:].any()
+
+
 def test_no_wait_on_steps_that_log_nothing(ledger, request):
     if request.config.getoption("device") == "mps":
         pytest.skip("the same code runs")
@@ -62,7 +81,8 @@ def test_a_streams_batches_wait_on_the_host_when_the_device_is_full(monkeypatch)
         setup, held = SETUPS["iterable_dataset"](), []
         callback = RecalibrateBatchNorm()
         note = kit.hook(
-            "on_train_epoch_end", lambda *_: held.append(callback.run.recent.batches()[0]["image"])
+            "on_train_epoch_end",
+            lambda *_: held.append(callback.run.recalibration._recent.batches()[0]["image"]),
         )
         kit.fit(callback, note, model=setup.model, data=setup.data, max_epochs=2)
         return kit.weights(setup.model), held[-1].device

@@ -124,7 +124,7 @@ def test_a_folder_without_test_images_is_scored_on_validation(tmp_path, capsys):
     for shade, label in enumerate("ab"):
         (tmp_path / "photos" / label).mkdir(parents=True)
         for number in range(20):
-            Image.new("L", (8, 8), 200 * shade).save(tmp_path / "photos" / label / f"{number}.png")
+            Image.new("L", (8, 8), 200 * shade + number).save(tmp_path / "photos" / label / f"{number}.png")
     data = {"root": str(tmp_path / "photos"), "image_size": 8, "rounds": 2, "epochs_per_round": 1}
     options = [f"--data.{key}={value}" for key, value in {**data, "val_fraction": 0.3}.items()]
     root = f"--trainer.default_root_dir={tmp_path}"
@@ -154,3 +154,16 @@ def test_a_configured_retrain_is_one_more_method_and_touches_no_other(tmp_path):
     assert all(torch.equal(warm.starts[1][name], value) for name, value in warm.ends[0].items())
     assert not all(torch.equal(retrained.ends[1][name], value) for name, value in warm.ends[1].items())
     assert "| Retrain " in result.table()
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["--retrain_epochs=0.5", '--trainer.callbacks+={"class_path": "Retrain", "init_args": {"epochs": 0.5}}'],
+)
+def test_retrain_with_epochs_runs_each_round_as_a_night(option, tmp_path):
+    result = compare([*(x for x in arguments(tmp_path) if "Watch" not in x), "--seeds=1", option])
+    (run,) = result.by_method()["retrain"]
+    assert "| Retrain, 0.5 epochs in place of 2 " in result.table()
+    assert list(run.curve) == [0, 1, 2]
+    logged = EventAccumulator(f"{result.folder}/retrain/seed_0").Reload().Scalars("retrain/events")
+    assert (logged[-1].step, logged[-1].value) == (5, 1)

@@ -18,6 +18,10 @@ def test_one_seed_shows_the_gap_and_all_five_callbacks(tmp_path, monkeypatch, ca
         float(line.split("|")[2]) for line in [x for x in lines if x.startswith("|")][2:5]
     )
     assert warm + 2 < min(scratch, shrunk)
+    (retrained,) = (
+        float(x.split("|")[2]) for x in lines if x.startswith("| Retrain, 4 epochs in place of 10")
+    )
+    assert retrained > warm
 
     found = re.search(r"flagged (\d+) labels. (\d+) of them are among the (\d+) ", " ".join(lines))
     flagged, right, wrong = map(int, found.groups())

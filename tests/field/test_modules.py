@@ -78,6 +78,27 @@ def test_the_interventions_do_their_jobs(name):
         assert callbacks["AlignedInit"].layers
 
 
+@every_case
+def test_a_night_from_the_checkpoint_of_the_day_before(name, capsys):
+    path = None
+    for share, epochs in ((0.5, 1), (1.0, 2), (1.0, 2)):
+        case = built(name)
+        options = {
+            "max_epochs": 1,
+            "reload_dataloaders_every_n_epochs": 0,
+            "kind": case.kind,
+            "logger": False,
+        }
+        with kit.our_warnings() as said:
+            trainer = kit.trainer(lab.Retrain(epochs=1), **options)
+            trainer.fit(case.module, case.loader(share), case.validation, ckpt_path=path, weights_only=False)
+        trainer.save_checkpoint(path := "last.ckpt")
+        assert trainer.current_epoch == epochs and not said
+        assert all(parameter.isfinite().all() for parameter in case.module.parameters())
+    out = capsys.readouterr().out
+    assert out.count("has not changed") == 1 and (case.validation is None or "previous model's" in out)
+
+
 @pytest.mark.parametrize("when", ["new_data", "fit_start"])
 @pytest.mark.parametrize(
     ("name", "backbone", "new"),

@@ -26,11 +26,9 @@ def can_be_checked(training: Sequence[Any], validation: Any) -> bool:
 
 def count(catalogues: Sequence[Catalogue], own: Catalogue, training: Loaded, validation: Loaded) -> int:
     """How many of the validation samples are, or were, in the training set of any rank."""
-    everyone = Known.joined([x.known.rows(x.known.has(TRAINED)) for x in catalogues])
-    trained = everyone if len(catalogues) == 1 else own.known.rows(own.known.has(TRAINED))
-    contents = np.sort(everyone.contents[everyone.contents != 0])
-    if len(catalogues) > 1:  # the ranks' parts may overlap
-        contents = np.unique(contents)
+    trained = _trained(own)
+    everyone = [trained] if len(catalogues) == 1 else list(map(_trained, catalogues))
+    contents = Known.joined(everyone).contents
     loaded = {id(x.leaf): source for x, source in zip(training.readings, own.sources, strict=False)}
     by_name = by_content = 0
     for reading in validation.readings:
@@ -40,16 +38,32 @@ def count(catalogues: Sequence[Catalogue], own: Catalogue, training: Loaded, val
         is_named = np.zeros(len(reading.rows), bool)
         if source is not None:
             # A row may hold another sample by now, and then its content shows that.
-            names = sources.names(reading, source)
-            is_named = is_among(names, trained.names[trained.contents == 0])
-            is_named |= is_among(names, trained.names) & (reading.contents is None)
+            names = trained.names if reading.contents is None else trained.names[trained.contents == 0]
+            is_named = is_among(sources.names(reading, source), names)
         by_name += int(is_named.sum())
         # Ids that count the rows of a dataset of its own say nothing about those of another.
         is_counted = id(reading.leaf) not in loaded and np.array_equal(reading.ids, reading.rows)  # type: ignore[arg-type]
         if reading.contents is not None and not is_counted:
-            by_content += int((is_among(reading.contents, contents) & ~is_named).sum())
-    # Where training rows repeat each other, as in a table of a few categories, fresh rows repeat them as often.
+            by_content += int(
+                (is_among(reading.contents, contents) & (reading.contents != 0) & ~is_named).sum()
+            )
+    return by_name + (
+        by_content if by_content and by_content > _by_chance(everyone[0], validation.size) else 0
+    )
+
+
+def _trained(catalogue: Catalogue) -> Known:
+    is_trained = catalogue.known.has(TRAINED)
+    return catalogue.known if is_trained.all() else catalogue.known.rows(is_trained)
+
+
+def _by_chance(trained: Known, count: int) -> float:
+    """Where training rows repeat each other, as in a table of a few categories, fresh rows repeat them as often."""
+    contents = np.sort(trained.contents[trained.contents != 0])
     repeats = contents[1:] == contents[:-1]
-    share = np.count_nonzero(np.append(repeats, False) | np.append(False, repeats)) / max(1, len(contents))
-    chance = share * validation.size
-    return by_name + (by_content if by_content > chance + 4 * math.sqrt(chance) else 0)
+    expected = (
+        count
+        * np.count_nonzero(np.append(repeats, False) | np.append(False, repeats))
+        / max(1, len(contents))
+    )
+    return float(expected + 4 * math.sqrt(expected))

@@ -44,10 +44,12 @@ def rosters(data: DataWatch, labelled: Sequence[int], *, by_id: bool) -> list[Ro
 
     There are none if one is a stream, or if each rank has its own part of the data, so that positions mean nothing.
     """
+    if len(data.record.catalogues) > 1:
+        return []
     loaders, found = (data.loaded or data.look()).loaders, []
     for at in (at for at in labelled if at < len(loaders)):
         rows, keys = loaders[at], data.ids(at) if by_id else data.present(at)
-        if rows is None or keys is None or len(data.record.catalogues) > 1:
+        if rows is None or keys is None:
             return []
         is_whole = len(rows.positions) == len(rows.dataset)
         found.append(

@@ -13,6 +13,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from lightning_nnlab._lightning import optimizers, other_callbacks, ranks, sharding
 from lightning_nnlab._lightning.recalibration import Recalibration
 from lightning_nnlab._methods.retraining.shrink import interrupt_deferred
+from lightning_nnlab._torch import internals
 from lightning_nnlab._torch.batch_norm import has_statistics, is_updated
 from lightning_nnlab._torch.devices import l2_norm, wide_dtype
 from lightning_nnlab._torch.modules import each_parameter, has_values, named_layers
@@ -24,7 +25,7 @@ Unaveraged = dict[str, tuple[Tensor, float]]
 
 
 class WeightAverage:
-    """Step t of the night has weight t in it, so it needs no constant, and forgets the night's start.
+    """Step t of the night has weight t in it, so that the night's start counts least.
 
     Each rank averages its own shards.
     """
@@ -45,19 +46,19 @@ class WeightAverage:
         return [p for p in found.values() if p.requires_grad and has_values(p)]
 
     @torch.no_grad()
-    def update(self, count: int) -> None:
-        """Take in the night's `count`-th step. The first, and any parameter that is new, is copied."""
+    def update(self, share: float) -> None:
+        """Take in the weights as this `share` of the average. A parameter that is new to it is copied."""
         groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
         for parameter in self._trained():
             values = _local(parameter).to(wide_dtype(parameter))
-            if count == 1 or id(parameter) not in self._means:
+            if share == 1 or id(parameter) not in self._means:
                 self._means[id(parameter)] = values.clone()
             elif values.numel():
                 means, latest = groups.setdefault((values.device, values.dtype), ([], []))
                 means.append(self._means[id(parameter)])
                 latest.append(values)
         for means, latest in groups.values():
-            get_ema_multi_avg_fn(1 - 2 / (count + 1))(means, latest, None)
+            get_ema_multi_avg_fn(1 - share)(means, latest, None)
         self._is_stale = True
 
     def note_modes(self) -> None:
@@ -103,11 +104,10 @@ class WeightAverage:
                 self._live = None
 
     def _free_gathered(self) -> None:
-        """After a pass without a backward, FSDP keeps whole copies of some parameters, and would use them again."""
+        """So that FSDP sees edits to the shards."""
         sharding.reshard(self._trainer)
-        if fsdp1_units(self._trainer.model):  # type: ignore[arg-type]
-            for _ in _each_weight(self._trainer):
-                pass
+        for unit in fsdp1_units(self._trainer.model):  # type: ignore[arg-type]
+            internals.free_gathered(unit)
 
     def unaveraged(self) -> Unaveraged:
         """For a checkpoint. Collective under FSDP."""
@@ -122,16 +122,16 @@ class WeightAverage:
             self._withdraw()
         return found
 
-    def resume(self) -> None:
-        """The model holds the average so far."""
-        sharding.reshard(self._trainer)
+    def start_from_model(self) -> None:
+        """Take what the model holds for the average so far."""
+        self._free_gathered()
         self.update(1)
         self._is_stale = False
 
 
-@torch.no_grad()
-def restore_(trainer: Trainer, unaveraged: Unaveraged) -> None:
-    """Put back the weights that training left, but for any that the user has changed since. Collective."""
+def still_valid(trainer: Trainer, unaveraged: Unaveraged) -> dict[str, Tensor]:
+    """Those whose average the model still holds. The user may have changed it since. Collective."""
+    found = {}
     for name, parameter in _each_weight(trainer) if unaveraged else ():
         values, norm = unaveraged.get(name, (None, 0.0))
         if (
@@ -139,7 +139,15 @@ def restore_(trainer: Trainer, unaveraged: Unaveraged) -> None:
             and values.shape == parameter.shape
             and math.isclose(_norm(parameter), norm, rel_tol=1e-5)
         ):
-            parameter.copy_(laid_out_like(parameter, values.to(parameter.device, parameter.dtype)))
+            found[name] = values
+    return found
+
+
+@torch.no_grad()
+def restore_(trainer: Trainer, weights: dict[str, Tensor]) -> None:
+    for name, parameter in _each_weight(trainer) if weights else ():
+        if name in weights:
+            parameter.copy_(laid_out_like(parameter, weights[name].to(parameter.device, parameter.dtype)))
 
 
 def _each_weight(trainer: Trainer) -> Iterator[tuple[str, Any]]:

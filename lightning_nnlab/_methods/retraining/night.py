@@ -1,7 +1,7 @@
 """One night of `Retrain(epochs=...)`: a constant learning rate for so many epochs, and the average as its result."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +23,8 @@ class NightState:
     """Whether a night has begun and not ended."""
     steps: int = 0
     epochs: float = 0.0
+    carried: float = 0.0
+    """The weight of the previous model in the average, where step t has weight t."""
     unaveraged: averaging.Unaveraged = field(default_factory=dict)
     previous: dict[str, Any] = field(default_factory=dict)
     """The `Scores` of the model that the night began with."""
@@ -34,9 +36,8 @@ def steady_options(trainer: Trainer, initial: optimizers.InitialOptimizerState) 
     for optimizer in trainer.optimizers:
         groups = initial.options(optimizer)
         rehearsed = (initial.rehearsal(x).peaks() for x in optimizers.schedulers(trainer, optimizer))
-        peaks: list[Any] = next(filter(None, rehearsed), None) or [
-            x.get("initial_lr", x.get("lr")) for x in groups
-        ]
+        peaks: Any = next(filter(None, rehearsed), None)
+        peaks = peaks or [x.get("initial_lr", x.get("lr")) for x in groups]
         peaks = [x.get("max_lr", peak) for x, peak in zip(groups, peaks, strict=True)]
         found.append([{} if x is None else {"lr": _SHARE_OF_PEAK * float(x)} for x in peaks])
         for group, own in zip(groups, found[-1], strict=True):
@@ -65,15 +66,24 @@ class Night:
         """The module holds the previous model."""
         state = self._state
         state.previous = vars(comparison.measure(self._trainer))
-        state.is_open, state.steps, state.epochs = True, 0, 0.0
+        state.is_open, state.steps, state.epochs, state.carried = True, 0, 0.0, 0.0
         other_callbacks.forget_best_checkpoints(self._trainer)
 
-    def take_up_training(self) -> None:
-        """Go on from the weights that training left, in place of their average."""
-        if self._state.steps:
-            self._average.resume()
-        averaging.restore_(self._trainer, self._state.unaveraged)
-        self._state.unaveraged = {}
+    def take_up_training(
+        self, shrink: Callable[[Collection[str] | None], None] = lambda _: None, previous: float = 0.0
+    ) -> None:
+        """Go on from the weights that training left, in place of their average. `shrink` gets the names to act on.
+
+        `previous` is the share that the previous model is to have in tonight's average.
+        """
+        trainer, state = self._trainer, self._state
+        if previous and math.isfinite(steps := max(1, self._epochs * loop.steps_per_epoch(trainer))):
+            state.carried = previous / (1 - previous) * steps * (steps + 1) / 2
+        unaveraged, state.unaveraged = averaging.still_valid(trainer, state.unaveraged), {}
+        shrink(None)
+        self._average.start_from_model()
+        averaging.restore_(trainer, unaveraged)
+        shrink(unaveraged.keys())
 
     @contextmanager
     def running(self, initial: optimizers.InitialOptimizerState) -> Iterator[None]:
@@ -130,7 +140,7 @@ class Night:
         if not loop.closes_step(trainer):
             return
         state.steps += 1
-        self._average.update(state.steps)
+        self._average.update(state.steps / (state.carried + state.steps * (state.steps + 1) / 2))
         self._average.note_modes()
         steps = loop.steps_per_epoch(trainer)
         state.epochs += trainer.is_last_batch if math.isinf(steps) else 1 / steps

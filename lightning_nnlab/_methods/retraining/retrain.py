@@ -19,7 +19,8 @@ from lightning_nnlab._lightning import (
     other_callbacks,
     sharding,
 )
-from lightning_nnlab._lightning.data import arrival, loader_tap, refetch
+from lightning_nnlab._lightning.callback import peers
+from lightning_nnlab._lightning.data import arrival, format_1, loader_tap, refetch
 from lightning_nnlab._lightning.data.old_new_split import old_and_new
 from lightning_nnlab._methods.retraining import comparison, memorisation, retrain_rule
 from lightning_nnlab._methods.retraining.head import Head
@@ -46,6 +47,7 @@ class RetrainState(RestartState):
     """Of the data whose classes the last layer has."""
     has_trained: bool = False
     """Whether the first training has come to its end."""
+    first_epochs: int = 0
     night: NightState = field(default_factory=NightState)
     findings: list[tuple[str, ...]] = field(default_factory=list)
 
@@ -151,8 +153,9 @@ class Retrain(Restarting):
     def _fit(self, trainer: Trainer, fit: Callable[[], None]) -> None:
         """In place of Lightning's fit loop: the first training, a night, or nothing."""
         state = self.state
-        is_first = state.revision is None and not trainer.ckpt_path and self.when == "new_data"
-        if is_first or trainer.fast_dev_run or not trainer.limit_train_batches:  # type: ignore[attr-defined]
+        is_first = state.revision is None and not trainer.global_step and self.when == "new_data"
+        is_tuning = self not in peers(trainer, Retrain)  # a search for the rate or the batch size
+        if is_first or is_tuning or trainer.fast_dev_run or not trainer.limit_train_batches:  # type: ignore[attr-defined]
             return fit()
         is_at_rest = state.has_trained and not state.night.is_open
         with loop.limits_lifted(trainer):
@@ -167,6 +170,7 @@ class Retrain(Restarting):
         self.run.decision = None
         if is_at_rest or trainer.fit_loop.done:
             other_callbacks.swap_average(trainer)
+            other_callbacks.overwrite_averages(trainer)
             self.say("the training data has not changed, so there is nothing to train")
             return None
         return fit()
@@ -179,11 +183,16 @@ class Retrain(Restarting):
             loop.close_epoch(trainer)
             self._follow_classes(trainer)
         other_callbacks.overwrite_averages(trainer)
+        if is_new and not state.has_trained and state.revision not in (None, format_1.REVISION):
+            self.say(
+                "this checkpoint is from before the end of the first training, and tonight does not finish that"
+            )
         if is_new:
             night.begin()
         else:
             night.take_up_training()
         state.has_trained, state.findings = True, []
+        state.first_epochs = state.first_epochs or trainer.current_epoch
         with night.running(self.run.initial):
             fit()
 
@@ -230,7 +239,7 @@ class Retrain(Restarting):
         if self.run.night is not None:
             self.run.night.after_batch()
         elif loop.closes_step(trainer):
-            self.state.has_trained = self.run.is_last_step
+            self.state.has_trained, self.state.first_epochs = self.run.is_last_step, trainer.current_epoch + 1
 
     def merge_ranks(self, trainer: Trainer) -> None:
         if other_callbacks.has_stopped_early(trainer):
@@ -270,13 +279,22 @@ class Retrain(Restarting):
 
     def change(self, trainer: Trainer, layers: dict[str, nn.Module]) -> list[str]:
         losses, shrink = self.run.losses, self._shrink(trainer)
-        if self.run.night is not None:
-            self.run.night.take_up_training()
         model, visit = trainer.lightning_module, partial(sharding.editable, trainer)
         kept = set(self.pretrained())
         layers = {name: layer for name, layer in layers.items() if name not in kept}
         spare = optimizers.untrained(trainer)
-        retrain_rule.shrink_weights_(model, layers, shrink, self.state.norms, spare, visit)
+        record, night, state = self.run.data.record, self.run.night, self.state
+        if night is None:
+            retrain_rule.shrink_weights_(model, layers, shrink, state.norms, spare, visit)
+        else:
+            shrink = retrain_rule.shrink_for_night(shrink, self.epochs or 0, state.first_epochs)
+            is_like_before = self.decide(trainer).has_arrived and not (
+                record.change.labels or self.run.head.resized
+            )
+            previous = retrain_rule.previous_share(sum(record.change[:3]), record.samples, shrink)
+            arguments = model, layers, shrink, state.norms, spare, visit
+            apply = partial(retrain_rule.shrink_weights_, *arguments, may_weaken=True)
+            night.take_up_training(apply, previous if is_like_before else 0.0)
         self.state.shrinks = [*self.state.shrinks[-999:], shrink]
         measured = {
             f"loss_{name}": x for name, x in (losses._asdict() if losses else {}).items() if x is not None

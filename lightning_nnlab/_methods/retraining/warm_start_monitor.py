@@ -15,7 +15,7 @@ from torch import nn
 from lightning_nnlab._lightning import dry_run, extra_hooks, loop, ranks, sharding
 from lightning_nnlab._lightning.callback import peers
 from lightning_nnlab._lightning.data import batch_fields, refetch
-from lightning_nnlab._lightning.data.old_new_split import OldNewSplit, Pair, common_size
+from lightning_nnlab._lightning.data.old_new_split import Groups, OldNewSplit, Pair, common_size
 from lightning_nnlab._lightning.follower import Follower, FollowerRun, FollowerState
 from lightning_nnlab._lightning.monitor import Monitor, MonitorRun, MonitorState
 from lightning_nnlab._methods.retraining import weight_sample
@@ -63,6 +63,8 @@ class WarmStartRun(FollowerRun, MonitorRun):
     has_looked: bool = False
     recent: list[Any] = field(default_factory=list)
     old_batch: Any = None
+    groups: tuple[object, OldNewSplit, Groups] | None = None
+    """With what they were chosen from, since choosing takes time in proportion to the data."""
 
 
 class WarmStartMonitor(Follower, Monitor):
@@ -202,8 +204,15 @@ class WarmStartMonitor(Follower, Monitor):
 
     def _pairs(self, trainer: Trainer, batch: Any) -> tuple[list[Pair], bool, bool]:
         """Batches of old and of new samples, of equal size; whether they are on the device; whether they count."""
-        split = OldNewSplit(self.run.data)
-        groups = split.groups(trainer, self.num_samples, "warm start", len(self.state.arrivals))
+        run, key = self.run, (self.run.data.loaded, self.state.revision)
+        if run.groups is None or run.groups[0] != key:
+            split = OldNewSplit(run.data)
+            run.groups = (
+                key,
+                split,
+                split.groups(trainer, self.num_samples, "warm start", len(self.state.arrivals)),
+            )
+        _, split, groups = run.groups
         size, real = common_size(trainer, groups)
         if size and groups:
             return split.pairs(trainer, groups, size), False, real

@@ -11,6 +11,7 @@ import torchmetrics
 from pytorch_lightning.callbacks import (
     EarlyStopping,
     EMAWeightAveraging,
+    LearningRateFinder,
     LearningRateMonitor,
     ModelCheckpoint,
     OnExceptionCheckpoint,
@@ -114,6 +115,12 @@ def test_unchanged_data_trains_nothing(first, capsys):
     assert len(night(80).after) == 10
 
 
+def test_a_search_for_the_rate_is_no_night():
+    (model := kit.Net()).lr = 0.05
+    first = night(48, LearningRateFinder(num_training_steps=12), model=model, max_epochs=3)
+    assert len(first.after) == 9 and not first.retrain.events
+
+
 def test_an_interrupted_first_training_goes_on():
     whole = night(48, ModelCheckpoint("saved", "{epoch}", save_top_k=-1))
     promises.assert_identical(
@@ -136,6 +143,21 @@ def test_what_is_validated_saved_and_left_is_the_average_with_its_own_statistics
         *(torch.load(x)["state_dict"] for x in ("last.ckpt", *Path("saved").iterdir())),
     ):
         promises.assert_identical(dict(other), deployed)
+
+
+def test_a_short_night_shrinks_less_and_a_small_change_keeps_part_of_the_previous_model(monkeypatch):
+    monkeypatch.setattr("lightning_nnlab._methods.retraining.retrain_rule.shrink_for_losses", lambda *_: 0.5)
+    night(48, max_epochs=24)
+    last = night(78)
+    tonight = night(80, ModelCheckpoint("saved", "{epoch}", save_top_k=-1))
+    shrink, name = 0.5**0.25, "net.3.weight"
+    assert tonight.retrain.shrinks == pytest.approx([shrink] * 2)
+    assert_close(tonight.first[name], shrink * last.after[-1][name])
+    own = sum(step * x[name] for step, x in enumerate(tonight.after, 1)) / sum(range(11))
+    share = 0.5 * shrink**2
+    expected = share * shrink * kit.weights(last.model)[name] + (1 - share) * own
+    assert_close(kit.weights(tonight.model)[name], expected)
+    assert_close(kit.weights(night(80, path="saved/epoch=26.ckpt").model)[name], expected)
 
 
 @pytest.mark.parametrize("route", ["checkpoint", "same objects", "edited"])
