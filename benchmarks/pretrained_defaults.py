@@ -1,4 +1,4 @@
-"""Accuracy of a pretrained model after two nights of new data, with each callback at its defaults.
+"""Accuracy of a pretrained model after two nights of new data, with `ShrinkAndPerturb`'s defaults and without.
 
     python -m benchmarks.pretrained_defaults resnet CIFAR10_FOLDER
     python -m benchmarks.pretrained_defaults text AG_NEWS_CSV
@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch.utils.data import Subset, TensorDataset
 
 from benchmarks import _cifar
-from lightning_nnlab import Retrain, ShrinkAndPerturb
+from lightning_nnlab import ShrinkAndPerturb
 
 FIRST_EPOCHS, NIGHTLY_EPOCHS, HELD_OUT = 4, 2, 2000
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -28,7 +28,6 @@ METHODS = {
     "warm start": None,
     "ShrinkAndPerturb()": ShrinkAndPerturb,
     'ShrinkAndPerturb(when="fit_start")': partial(ShrinkAndPerturb, when="fit_start"),
-    "Retrain()": Retrain,
     "ShrinkAndPerturb(0.6)": partial(ShrinkAndPerturb, 0.6),
     "ShrinkAndPerturb(0.3)": partial(ShrinkAndPerturb, 0.3),
 }
