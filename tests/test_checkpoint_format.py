@@ -68,6 +68,18 @@ def test_a_released_checkpoint_opens_whole_and_resumes(path):
     assert visits[issues.index < 32].float().mean() > 5 and visits[issues.index >= 48].max() == 2
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_stored_record_finds_its_samples_in_another_order():
+    (shrink, monitor), rows = build("ShrinkAndPerturb", "MemorizationMonitor"), torch.arange(47, 3, -1)
+    data, options = (
+        DataLoader(TensorDataset(*kit.blobs()[rows]), 16),
+        {"ckpt_path": FIXTURES[2], "max_epochs": 4},
+    )
+    logged = kit.fit(shrink, monitor, model=kit.Net(network), data=data, **options).callback_metrics
+    assert [logged[f"data/{tag}"] for tag in ("added", "removed", "relabelled")] == [0, 4, 0]
+    assert (monitor.dynamics().visits[rows[monitor.label_issues().index] < 32] >= 3).all()
+
+
 def resumed_on(data, *names):
     """The callbacks of 0.2.0's fixture, and the warnings, after one more epoch on `data`."""
     checkpoint = torch.load(FIXTURES[1], weights_only=True)
