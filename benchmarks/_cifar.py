@@ -61,10 +61,10 @@ def fit(model, data, *callbacks, **options):
 
 
 @torch.no_grad()
-def accuracy(model, data) -> float:
+def accuracy(model, data, bf16=True) -> float:
     """In eval mode, in percent."""
     model.eval()
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu", enabled=bf16):
         right = sum(int((model(x).argmax(1) == y).sum()) for x, y in loader(data, 250, shuffle=False))
     model.train()
     return 100 * right / len(data)

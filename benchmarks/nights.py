@@ -196,7 +196,7 @@ def fit(model, data, *callbacks, validation=None, path=None, **options):
         "num_sanity_val_steps",
     )
     options |= dict.fromkeys(quiet, False) | {"check_val_every_n_epoch": 10**6, "accelerator": "cpu"}
-    trainer = pl.Trainer(callbacks=list(callbacks), precision="bf16-mixed", **options)
+    trainer = pl.Trainer(callbacks=list(callbacks), **options)
     loader = DataLoader(data, model.row.batch_size, shuffle=True, drop_last=True)
     trainer.fit(model, loader, validation and DataLoader(Subset(validation, range(400)), 100), ckpt_path=path)
     return trainer
@@ -248,13 +248,12 @@ def run(name, method, seed, paths):
         days, validation, test = datasets(row, paths)
         with contextlib.redirect_stdout(io.StringIO()):
             model, average = train(row, method, seed, days, validation, paths.folder)
-        scores = [[_cifar.accuracy(model, data) for data in (validation, test)]]
+        scores = [[_cifar.accuracy(model, data, bf16=False) for data in (validation, test)]]
         if average is not None:
             model.net = average.module
-            with torch.autocast("cpu"):
-                update_bn(DataLoader(Subset(days[-1], range(1000)), row.batch_size), model)
-            if (score := _cifar.accuracy(model, validation)) > scores[0][0]:
-                scores.append([score, _cifar.accuracy(model, test)])
+            update_bn(DataLoader(Subset(days[-1], range(1000)), row.batch_size), model)
+            if (score := _cifar.accuracy(model, validation, bf16=False)) > scores[0][0]:
+                scores.append([score, _cifar.accuracy(model, test, bf16=False)])
         path.write_text(json.dumps(scores[-1]))
     return json.loads(path.read_text())
 
