@@ -278,7 +278,9 @@ def forecasting():
     module = TemporalFusionTransformer.from_dataset(
         data, hidden_size=16, learning_rate=0.01, optimizer="adam"
     )
-    return Case(module, loader, 2, validation=data.to_dataloader(train=False, batch_size=64), kind=L.Trainer)
+    other = table.assign(value=values + 0.1 * np.random.default_rng(1).normal(size=len(time)))
+    validation = TimeSeriesDataSet.from_dataset(data, other).to_dataloader(train=False, batch_size=64)
+    return Case(module, loader, 2, validation=validation, kind=L.Trainer)
 
 
 @case

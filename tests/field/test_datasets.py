@@ -75,7 +75,7 @@ def test_a_hugging_face_dataset_that_is_filtered_shuffled_and_split(is_wrapped, 
         return Night(serve(table), target=None, **options)
 
     night(arrow(100))
-    parts = arrow(130).select(range(5, 130)).train_test_split(25, seed=0)
+    parts = arrow(130).filter(lambda _, row: row >= 5, with_indices=True).train_test_split(25, seed=0)
     later = night(parts["train"], validation=parts["test"])
     issues = later.monitor.label_issues()
     assert later.monitor.dynamics().visits.tolist() == [1 + (row < 100) for row in issues.source_row.tolist()]
