@@ -70,12 +70,13 @@ def test_a_released_checkpoint_opens_whole_and_resumes(path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_stored_record_finds_its_samples_in_another_order():
-    (shrink, monitor), rows = build("ShrinkAndPerturb", "MemorizationMonitor"), torch.arange(47, 3, -1)
+    *others, monitor = build("ShrinkAndPerturb", "LabelNoise", "MemorizationMonitor")
+    rows = torch.arange(47, 3, -1)
     data, options = (
         DataLoader(TensorDataset(*kit.blobs()[rows]), 16),
         {"ckpt_path": FIXTURES[2], "max_epochs": 4},
     )
-    logged = kit.fit(shrink, monitor, model=kit.Net(network), data=data, **options).callback_metrics
+    logged = kit.fit(*others, monitor, model=kit.Net(network), data=data, **options).callback_metrics
     assert [logged[f"data/{tag}"] for tag in ("added", "removed", "relabelled")] == [0, 4, 0]
     assert (monitor.dynamics().visits[rows[monitor.label_issues().index] < 32] >= 3).all()
 

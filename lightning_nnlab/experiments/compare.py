@@ -65,7 +65,7 @@ class _CompareCLI(NnlabCLI):
             "--retrain_epochs",
             type=float | None,
             default=None,
-            help="Also run Retrain, for so many epochs a round.",
+            help="Also run Retrain, for so many epochs a round, or for a whole round if that is shorter.",
         )
         parser.add_argument(
             "--scaled_control",
@@ -156,7 +156,8 @@ def _configured_restart(cli: NnlabCLI) -> ShrinkAndPerturb:
 
 def _configured_retrain(cli: NnlabCLI) -> Retrain | None:
     found = [each for each in _configured_callbacks(cli) if isinstance(each, Retrain)]
-    found += [Retrain(epochs=x) for x in [cli.config.retrain_epochs] if x is not None]
+    if cli.config.retrain_epochs is not None:
+        found.append(Retrain(epochs=min(cli.config.retrain_epochs, cli.datamodule.epochs_per_round)))
     if len(found) > 1:
         raise ValueError("The comparison takes one Retrain, from the config or from --retrain_epochs")
     return next(iter(found), None)

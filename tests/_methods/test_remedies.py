@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import lightning_nnlab as lab
 from lightning_nnlab.functional import corrupt_labels
+from lightning_nnlab.models.networks import convnet
 from lightning_nnlab.nn import SkipInit
 from tests import kit
 from tests.conformance import promises
@@ -273,12 +274,10 @@ def warm_start(*others, net=None, seed=0):
     """Held-out loss after a night's training on twice the data, and the finding."""
     promises.seed_everything(seed)
     data, monitor = TensorDataset(X, corrupt_labels(Y, 0.2, seed=seed)), lab.WarmStartMonitor()
-    module = kit.Net(
-        net or (lambda: kit.conv_net(10, 16)), lambda x: torch.optim.Adam(x.parameters(), 0.02), seed
-    )
-    for size, epochs in ((128, 40), (256, 40)):
+    module = kit.Net(net or partial(convnet, 10, 1), lambda x: torch.optim.Adam(x.parameters(), 5e-3), seed)
+    for size in (128, 256):
         loader = DataLoader(Subset(data, range(size)), 64, shuffle=True)
-        kit.fit(monitor, *others, model=module, data=loader, max_epochs=epochs, logger=False)
+        kit.fit(monitor, *others, model=module, data=loader, max_epochs=30, logger=False)
     return [x.remedy for x in monitor.findings], F.cross_entropy(
         module.eval()(HELD_OUT[0]), HELD_OUT[1]
     ).item()
