@@ -69,7 +69,8 @@ def test_a_healthy_fit_has_no_warning_and_one_line_for_what_does_not_apply(capsy
     with kit.our_warnings() as said:
         kit.fit(*monitors, ShrinkAndPerturb(), model=module, data=DataLoader(kit.blobs(), 16), logger=False)
     assert not said and not [x for monitor in monitors for x in monitor.findings]
-    verdict, quiet, files = capsys.readouterr().out.splitlines()
+    table, verdict, quiet, files = capsys.readouterr().out.splitlines()
+    assert table.startswith("MemorizationMonitor: label_issues.csv ranks 96 labels")
     assert verdict == "No findings from SignalMonitor, AlignmentMonitor, MemorizationMonitor"
     assert all(
         x in quiet

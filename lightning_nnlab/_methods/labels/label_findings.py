@@ -1,8 +1,9 @@
 """What `MemorizationMonitor` logs and concludes at the end of an epoch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from lightning_nnlab._methods.labels.tracker import NOTABLE, EpochSummary, SampleTracker
@@ -11,6 +12,9 @@ from lightning_nnlab._report.findings import Finding
 _SUBJECT = "training labels"
 _FEWEST = 5
 _MEMORIZED, _FALL = 0.3, 0.1
+_MANY = 0.1
+"""A share of one class, or of the disputed labels, that is too large to pass over."""
+_LISTED = 3
 
 
 def scalars(
@@ -42,22 +46,28 @@ def findings(
     peak: tuple[float, int],
     group: str,
     file: str,
+    names: Sequence[str],
 ) -> Iterator[tuple[str, Finding | None]]:
     """Each topic with its finding, or `None`. `peak` is the best separation so far, with its epoch.
 
-    `total` counts the training samples, if that is known.
+    `total` counts the training samples, if that is known. `names` are those of the classes.
     """
-    flagged = int(tracker.column("flagged", fair).count_nonzero())
-    seen = int((tracker.column("labels", fair) >= 0).count_nonzero())
+    is_flagged, labels = tracker.column("flagged", fair), tracker.column("labels", fair)
+    flagged, seen = int(is_flagged.count_nonzero()), int((labels >= 0).count_nonzero())
+    disputed = int((tracker.column("score", fair) > 0).count_nonzero())
     noisy = flagged >= max(_FEWEST, NOTABLE * seen)
+    by_class, sizes = _by_class(is_flagged, labels)
+    in_classes = _classes(by_class * ((by_class >= _FEWEST) & (by_class >= _MANY * sizes)), sizes, names)
+    is_wrong = noisy or bool(in_classes)
 
     def finding(kind: str, holds: bool, evidence: str, remedy: str) -> tuple[str, Finding | None]:
         return kind, Finding(kind, _SUBJECT, evidence, remedy) if holds else None
 
     yield finding(
         "wrong_labels",
-        noisy,
-        f"{flagged:,} of {seen:,} ({flagged / max(seen, 1):.1%}) look wrong",
+        is_wrong,
+        f"{flagged:,} of {seen:,} ({flagged / max(seen, 1):.1%}) look wrong"
+        + ("" if noisy else f", among them {in_classes}"),
         f"review them from the top of {file}",
     )
     yield finding(
@@ -68,8 +78,9 @@ def findings(
     )
     yield finding(
         "inconclusive",
-        math.isnan(summary.noise_rate),
-        "the network is too weak so far to tell wrong ones from its own mistakes, so none is flagged",
+        math.isnan(summary.noise_rate) or (not is_wrong and disputed >= max(_FEWEST, _MANY * seen)),
+        f"the network disputes {disputed / max(seen, 1):.0%} of them, and is too weak so far to tell wrong ones from "
+        "its own mistakes",
         f"train longer, or go by the ranking in {file}",
     )
     yield finding(
@@ -78,6 +89,43 @@ def findings(
         f"{total - seen:,} of {total:,} were never trained on, or are ignored by the loss",
         "they have no score, so train on all the data to check them",
     )
+
+
+def overview(tracker: SampleTracker, fair: Tensor | None, file: str, names: Sequence[str]) -> Iterator[str]:
+    """What the summary says of the table, whatever the findings."""
+    labels, (score, suggested, flagged, _) = tracker.column("labels", fair), tracker.scores(fair)
+    disputed, count, seen = (int(x.count_nonzero()) for x in (score > 0, flagged, labels >= 0))
+    yield f"{file} ranks {seen:,} labels. The network disputes {disputed:,}, and {count:,} are flagged"
+    if count:
+        yield f"most flags: {_classes(*_by_class(flagged, labels), names)}"
+        width = int(suggested.max()) + 1
+        pairs, counts = (labels[flagged].long() * width + suggested[flagged]).unique(return_counts=True)
+        listed = [(*divmod(int(pairs[at]), width), int(counts[at])) for at in _largest(counts)]
+        mistakes = (
+            f"{_name(true, names)} labelled {_name(given, names)} ({n:,})" for given, true, n in listed
+        )
+        yield f"likeliest mistakes: {', '.join(mistakes)}"
+
+
+def _by_class(flagged: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The flags and the samples of each class."""
+    sizes = labels[labels >= 0].bincount()
+    return labels[flagged].bincount(minlength=len(sizes)), sizes
+
+
+def _largest(counts: Tensor) -> list[int]:
+    return [int(at) for at in torch.argsort(counts, descending=True, stable=True)[:_LISTED] if counts[at]]
+
+
+def _classes(flags: Tensor, sizes: Tensor, names: Sequence[str]) -> str:
+    listed = (
+        f"{int(flags[at]):,} of {int(sizes[at]):,} labelled {_name(at, names)}" for at in _largest(flags)
+    )
+    return ", ".join(listed)
+
+
+def _name(label: int, names: Sequence[str]) -> str:
+    return repr(names[label]) if label < len(names) else f"class {label}"
 
 
 def non_finite(count: int) -> Finding | None:

@@ -29,6 +29,7 @@ from lightning_nnlab._methods.labels.critical_samples import CriticalRun, Critic
 from lightning_nnlab._methods.labels.issue_table import LabelIssues
 from lightning_nnlab._methods.labels.roster import Origins, Roster
 from lightning_nnlab._methods.labels.tracker import SampleDynamics, SampleTracker
+from lightning_nnlab._report.findings import Verdict
 from lightning_nnlab._torch.checks import check_bool, check_number
 
 _STEPS_PER_MEETING = 256
@@ -66,6 +67,7 @@ class MemorizationRun(FollowerRun, CriticalRun):
     has_removals: bool = False
     distinct: int = 0
     written: str | None = None
+    overview: list[str] = field(default_factory=list)
 
 
 class MemorizationMonitor(Follower, CriticalSamples):
@@ -141,6 +143,9 @@ class MemorizationMonitor(Follower, CriticalSamples):
         tracker = self._measured().tracker
         keys = roster.listed(tracker, self.state.rosters)
         return tracker.dynamics(keys[issue_table.ranking(tracker, keys)])
+
+    def verdict(self) -> Verdict:
+        return super().verdict()._replace(results=self.run.overview if self.active else ())
 
     def prepare(self, trainer: Trainer) -> None:
         self.run.tap = self.cleanup.enter_context(loader_tap.tap(trainer))
@@ -313,7 +318,9 @@ class MemorizationMonitor(Follower, CriticalSamples):
         injected = bool(callbacks(trainer, "LabelNoise"))
         state.logged = label_findings.scalars(tracker, summary, fair, injected=injected)
         self.log_scalars(trainer, state.logged)
-        found = label_findings.findings(tracker, summary, fair, total, state.peak, self.group, self._file)
+        found = label_findings.findings(
+            tracker, summary, fair, total, state.peak, self.group, self._file, self._class_names()
+        )
         for topic, finding in found:
             self.report(topic, finding)
         self.run.has_news = True
@@ -337,9 +344,11 @@ class MemorizationMonitor(Follower, CriticalSamples):
     def _origins(self) -> Origins:
         if self.run.loaded is None:
             return self.state.origins or Origins()
-        trainer = self.run.data.trainer
-        classes = self.run.data.catalogue.classes or datasets.class_names([trainer.lightning_module])
-        return roster.origins(self.run.loaded, self.state.rosters, classes)
+        return roster.origins(self.run.loaded, self.state.rosters, self._class_names())
+
+    def _class_names(self) -> list[str]:
+        data = self.run.data
+        return data.catalogue.classes or datasets.class_names([data.trainer.lightning_module])
 
     def publish(self, trainer: Trainer) -> None:
         state, loaded = self.state, self.run.loaded
@@ -347,7 +356,10 @@ class MemorizationMonitor(Follower, CriticalSamples):
             return
         path = f"{logs.folder(trainer)}/{self._file}"
         issue_table.write_csv(table := self.label_issues(), path)
-        self.run.written = path
+        self.run.written, fair = path, streams.fair(state.tracker.ids, state.thinning)
+        self.run.overview = list(
+            label_findings.overview(state.tracker, fair, self._file, self._class_names())
+        )
         if viewers := logs.viewers(trainer):
             self.log_chart(trainer, "scores", lambda: pictures.score_panels(table))
             data = {

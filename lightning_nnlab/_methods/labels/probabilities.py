@@ -22,6 +22,11 @@ class ClassProbabilities(NamedTuple):
     def rows(self, which: Tensor | slice) -> "ClassProbabilities":
         return ClassProbabilities(self.log_p[which], None if self.classes is None else self.classes[which])
 
+    def shifted(self, offsets: Tensor) -> "ClassProbabilities":
+        """In float32, with each class's offset added to its log-probability, and not normalised again."""
+        by_slot = offsets if self.classes is None else offsets[self.classes.long()]
+        return ClassProbabilities(self.log_p.float() + by_slot, self.classes)
+
     def contest(self, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The given label's log-probability, its strongest rival's, and that rival."""
         log_p = self.log_p.float()

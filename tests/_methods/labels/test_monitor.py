@@ -22,6 +22,7 @@ from torch.utils.data import (
     Subset,
     SubsetRandomSampler,
     TensorDataset,
+    WeightedRandomSampler,
     random_split,
 )
 
@@ -121,6 +122,65 @@ def test_a_run_that_memorises_all_its_noise(capsys):
     assert not list(Path(trainer.log_dir).glob("*.tmp"))
     assert {"memorization/suspects", "memorization/scores"} <= set(kit.images(trainer))
     assert kinds(monitor) == ["wrong_labels", "memorizing"] and "label_issues.csv" in capsys.readouterr().out
+
+
+def on_two_classes(true, given, distance, seed, **options):
+    torch.manual_seed(seed)
+    x, monitor = torch.randn(len(true), 10), MemorizationMonitor()
+    x[:, 0] += distance * true
+    data = TensorDataset(x, given.long())
+    data.classes = ["common", "rare"]
+    layers = nn.Sequential(nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 2))
+    model = kit.Net(layers, lambda module: torch.optim.Adam(module.parameters(), 0.01))
+    loader = DataLoader(data, 128, **(options or {"shuffle": True}))
+    kit.fit(monitor, model=model, data=loader, max_epochs=6, logger=False)
+    return monitor, monitor.label_issues()
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("rare", "distance"), [(370, 1), (80, 1), (80, 2)])
+def test_a_rare_class_that_overlaps_a_common_one_is_not_called_wrong(rare, distance, seed):
+    labels = torch.arange(4080) < rare
+    monitor, issues = on_two_classes(labels, labels, distance, seed)
+    assert "wrong_labels" not in kinds(monitor) and issues.flagged[issues.given == 1].float().mean() <= 0.05
+    assert distance > 1 or kinds(monitor) == ["inconclusive"]
+
+
+@pytest.mark.parametrize("wrong", [20, 400])
+def test_wrong_labels_in_a_rare_class_are_found_and_named(wrong, capsys):
+    at = torch.arange(4080)
+    monitor, issues = on_two_classes((at >= wrong) & (at < wrong + 60), at < wrong + 60, 6, 0)
+    flags, out = issues.index[issues.flagged], capsys.readouterr().out
+    assert kinds(monitor) == ["wrong_labels"] and 0.9 * max(wrong, len(flags)) <= (flags < wrong).sum()
+    count = int(issues.flagged[issues.given == 1].sum())
+    assert f"most flags: {count} of {wrong + 60} labelled 'rare'" in out
+    assert f"likeliest mistakes: 'common' labelled 'rare' ({count})" in out
+    assert wrong > 40 or f"among them {count} of 80 labelled 'rare'" in monitor.findings[0].evidence
+
+
+def test_a_balancing_sampler_does_not_put_the_common_class_on_top():
+    at = torch.arange(4080)
+    sampler = WeightedRandomSampler(torch.where(at < 80, 50.0, 1.0), len(at))
+    _, issues = on_two_classes((at >= 20) & (at < 80), at < 80, 6, 0, sampler=sampler)
+    assert (issues.index[:20] < 20).sum() >= 15
+
+
+def test_the_summary_names_the_table_of_clean_labels(capsys):
+    on_digits(monitor := MemorizationMonitor())
+    disputed = int((monitor.label_issues().score > 0).sum())
+    assert not monitor.findings
+    assert f"label_issues.csv ranks 640 labels. The network disputes {disputed}," in capsys.readouterr().out
+
+
+def test_many_disputes_without_flags_are_no_clean_bill():
+    torch.manual_seed(0)
+    labels, monitor = torch.arange(4000) % 10, MemorizationMonitor()
+    data = DataLoader(TensorDataset(2.2 * F.one_hot(labels) + torch.randn(4000, 10), labels), 128, True)
+    model = kit.Net(lambda: nn.Linear(10, 10), lambda module: torch.optim.Adam(module.parameters(), 0.1))
+    trainer = kit.fit(monitor, model=model, data=data, max_epochs=6)
+    assert kinds(monitor) == ["inconclusive"] and kit.last(trainer, "memorization/noise_rate") < 0.01
+    share = (monitor.label_issues().score > 0).float().mean()
+    assert f"disputes {share:.0%} of them" in monitor.findings[0].evidence
 
 
 def test_the_signal_stops_a_fit_and_picks_a_checkpoint_before_memorisation():
