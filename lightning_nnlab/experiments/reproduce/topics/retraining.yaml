@@ -1,5 +1,5 @@
 title: Retrain against tuned training from scratch, on ten rounds of data (about an hour on 2 cores)
-# The rates and decays were chosen on validation data, as docs/retraining.md describes.
+# The rates and decays were chosen on validation data, with one seed.
 set:
   data.name: cifar10
   data.train_size: 20000
