@@ -104,7 +104,7 @@ def news(count, planted, paths, seed):
 
 
 @cache
-def _fashion(folder):
+def read_fashion(folder):
     def read(name, header):
         return torch.tensor(np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8)[header:])
 
@@ -113,13 +113,13 @@ def _fashion(folder):
 
 
 def fashion(paths, seed):
-    images, true = (column[:10_000] for column in _fashion(paths.fashion))
+    images, true = (column[:10_000] for column in read_fashion(paths.fashion))
     return images / 90 - 0.8, true, corrupt_labels(true, 0.2, seed=seed)
 
 
 def bags(paths, seed):
     """120 bags among 8,040 clothes, of which 40 are labelled as bags."""
-    images, kinds = _fashion(paths.fashion)
+    images, kinds = read_fashion(paths.fashion)
     order = torch.randperm(len(kinds), generator=torch.Generator().manual_seed(seed))
     clothes = torch.isin(kinds[order], torch.tensor([0, 1, 2, 3, 4, 6]))
     rows, at = torch.cat([order[kinds[order] == 8][:120], order[clothes][:8040]]), torch.arange(8160)
@@ -136,7 +136,7 @@ def gaussians(ratio, distance, wrong, paths, seed):
 
 def long_tail(paths, seed):
     """The largest class is 100 times the smallest. A fifth of the labels are drawn again, in the same proportions."""
-    (images, true), generator = _fashion(paths.fashion), torch.Generator().manual_seed(seed)
+    (images, true), generator = read_fashion(paths.fashion), torch.Generator().manual_seed(seed)
     rank = torch.randperm(10, generator=generator)[true]
     rows = torch.rand(len(true), generator=generator) < 0.25 * 100 ** (-rank / 9)
     images, true = images[rows], true[rows]

@@ -32,8 +32,12 @@ def replay(steps, labels):
         for _, ids, logits in (step for step in steps if step[0] == epoch):
             tracker.update(ids, logits, labels[ids])
         summary = tracker.end_epoch()
+    return tracker, kinds_of(tracker, summary)
+
+
+def kinds_of(tracker, summary):
     found = label_findings.findings(tracker, summary, None, 0, (0.0, 0), "", "", ())
-    return tracker, [kind for kind, finding in found if finding]
+    return [kind for kind, finding in found if finding]
 
 
 def out_of_fold(row, x, labels, classes, seed):

@@ -73,6 +73,8 @@ class NNLabCallback(Callback):
         self._warned: set[str] = set()
         self._speaks = True
         self._has_fitted = False
+        self.unsaved: dict[str, Any] = {}
+        """Results of the latest run that no checkpoint holds. They too come back from a spawned worker."""
         self.reset_state()
         self._new_run()
 
@@ -85,6 +87,9 @@ class NNLabCallback(Callback):
 
     def prepare(self, trainer: Trainer) -> None:
         """A fit is being set up. No checkpoint has been read, and no loader made."""
+
+    def prepare_validation(self, trainer: Trainer) -> None:
+        """The same for `trainer.validate()`."""
 
     def before_training(self, trainer: Trainer) -> None:
         """The model is wrapped, and its optimisers are as they were built. Refuse a set-up here."""
@@ -129,7 +134,7 @@ class NNLabCallback(Callback):
         if (sent := self._spawn_results.receive()) is not None:
             self._load_shared(sent)
             self.load_state_dict(sent["state"])
-            self._has_fitted = True
+            self._has_fitted, self.unsaved = True, sent["unsaved"]
         return self.state
 
     def state_dict(self) -> dict[str, Any]:
@@ -183,6 +188,8 @@ class NNLabCallback(Callback):
         if stage != "fit":
             if is_another_model:
                 self._set_results_aside()
+            if stage == "validate" and not unsupported(trainer):
+                self.prepare_validation(trainer)
             return
         if is_another_model:
             self.forget_model()
@@ -285,7 +292,7 @@ class NNLabCallback(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
         if trainer.is_global_zero and self._spawn_results.in_worker() and internals.spawns_workers(trainer):
-            self._save_shared(sent := {"state": self.state_dict()})
+            self._save_shared(sent := {"state": self.state_dict(), "unsaved": self.unsaved})
             self._spawn_results.send(sent)
 
     @final

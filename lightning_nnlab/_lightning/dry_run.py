@@ -5,7 +5,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -172,20 +172,28 @@ def without_autograd(
 
 
 def loss_and_gradient(
-    trainer: Trainer, batch: Any, on_device: bool, weight: float = 1.0
+    trainer: Trainer,
+    batch: Any,
+    on_device: bool,
+    weight: float = 1.0,
+    *,
+    key: tuple[int, ...] = (),
+    around: AbstractContextManager[Any] | None = None,
 ) -> tuple[float, float]:
     """The training loss of one batch, and the L2 norm of its gradient. A sharded model needs every rank.
 
-    Its gradient is the mean over the ranks, each multiplied by its `weight`.
+    Its gradient is the mean over the ranks, each multiplied by its `weight`. The step runs inside `around`.
+    Batches of one training step get the same dropout, unless they have another `key`.
     """
     sharded = sharding.is_sharded(trainer)
     scale = _LOSS_SCALE if getattr(trainer.precision_plugin, "scaler", None) is not None else 1.0
     with dry_running(trainer, on_device) as forward, ExitStack() as stack, torch.enable_grad():
         parameters = _set_gradients_aside(trainer, stack) if sharded else _swap_in_twins(trainer, stack)
-        with borrowed_rng("gradient", loop.step(trainer)):  # the same dropout for every batch of this step
+        with borrowed_rng("gradient", loop.step(trainer), *key):
             batch = cloned(batch)
             check_in()  # the step may hold collectives
-            loss = forward(batch)
+            with around or nullcontext():
+                loss = forward(batch)
             if not isinstance(loss, Tensor) or not loss.requires_grad:
                 raise ValueError("training_step gave no loss to differentiate")
             (loss.mean() * (scale * weight if sharded else scale)).backward()

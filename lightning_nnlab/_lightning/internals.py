@@ -41,6 +41,8 @@ current_load = attrgetter("fit_loop._data_fetcher")
 """An object that is replaced whenever Lightning calls `train_dataloader()`."""
 combined_loader = attrgetter("fit_loop._combined_loader")
 validation_loader = attrgetter("fit_loop.epoch_loop.val_loop._combined_loader")
+evaluation_loader = attrgetter("_combined_loader")
+"""Of an evaluation loop."""
 logger_connector, checkpoint_connector = attrgetter("_logger_connector"), attrgetter("_checkpoint_connector")
 average_of, swapper_of = attrgetter("_average_model"), attrgetter("_swap_models")
 wrapped_sampler = attrgetter("dataset._sampler")
@@ -51,7 +53,7 @@ def check(trainer: Trainer) -> None:
     if names := torch_internals.missing(trainer.lightning_module):
         raise UnsupportedVersion("torch", torch.__version__, names)
     iter(loader := CombinedLoader([[0]], "max_size_cycle"))
-    names = absent(trainer, *_OF_THE_TRAINER) + absent(loader, "_iterator._idx")
+    names = absent(trainer, *_OF_THE_TRAINER) + absent(loader, "_iterator._idx", "_mode")
     names += absent(DistributedSamplerWrapper([0], num_replicas=1, rank=0), "dataset._sampler")
     names += absent(launchers, "_MultiProcessingLauncher")
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
@@ -63,6 +65,11 @@ def check(trainer: Trainer) -> None:
 
 def is_accumulating(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop._should_accumulate()
+
+
+def is_sequential(combined: Any) -> bool:
+    """Whether each batch is of one of its loaders."""
+    return bool(combined._mode == "sequential")
 
 
 def batches_fetched(trainer: Trainer) -> int:

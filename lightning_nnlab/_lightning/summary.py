@@ -9,7 +9,7 @@ from lightning_nnlab._lightning import logs
 from lightning_nnlab._report.findings import Verdict, as_markdown, as_text
 
 
-def summarise(trainer: Trainer, verdicts: Sequence[Verdict]) -> None:
+def summarise(trainer: Trainer, verdicts: Sequence[Verdict], *, charts: bool = True) -> None:
     names = list(dict.fromkeys(x.name for x in verdicts if x.vouches))
     findings = [finding for x in verdicts for finding in x.findings]
     notes = list(dict.fromkeys(f"{x.name} ({'; '.join(x.notes)})" for x in verdicts if x.notes))
@@ -19,7 +19,11 @@ def summarise(trainer: Trainer, verdicts: Sequence[Verdict]) -> None:
     say(plain)
     if folder := logs.folder_in_use(trainer):
         say(f"This run's files are in {folder}")
-    if names and (board := next(filter(None, (viewer.folder() for viewer in logs.viewers(trainer))), None)):
+    if (
+        charts
+        and names
+        and (board := next(filter(None, (viewer.folder() for viewer in logs.viewers(trainer))), None))
+    ):
         say(f"For the charts, open {board} in TensorBoard, at Custom Scalars and Images")
     logs.text(trainer, "findings", plain, as_markdown(names, findings, notes, results))
 

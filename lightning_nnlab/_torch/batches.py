@@ -104,6 +104,11 @@ def cloned(batch: Any) -> Any:
     return map_tensors(batch, lambda tensor: tensor.detach().clone())
 
 
+def is_distribution(x: Tensor) -> bool:
+    """Whether each row holds the probabilities of several classes."""
+    return x.ndim == 2 and x.shape[1] > 1 and bool((x >= 0).all() and ((x.sum(1) - 1).abs() < 1e-2).all())
+
+
 def as_tensor(value: Any) -> Tensor | None:
     """A field that holds numbers, as a tensor."""
     if isinstance(value, Tensor):

@@ -30,7 +30,7 @@ ENTRANCES = {
     *("Monitor._hook", "Monitor._catching", "Monitor.guard", "SampleTap.guard"),
     *("Monitor._open_roll_call", "RollCall.__init__", "_all_gather"),
     *("NNLabCallback.state_key", "NNLabCallback.name", "SampleTap._process_dataloader"),
-    *(f"_LoaderStandIn.__{x}__" for x in ("class", "getattr", "setattr", "len", "iter")),
+    *(f"LoaderStandIn.__{x}__" for x in ("class", "getattr", "setattr", "len", "iter")),
     *("IndexedLoader.open", "IndexedLoader._open_library_iterator", "_NotingSampler.__iter__"),
     *(f"{kind}.__{x}__" for kind in ("_Drawing", "_Delivery") for x in ("init", "next")),
     *(f"{kind}.__call__" for kind in ("TracingCollate", "Patch", "_Listener")),

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from lightning_nnlab._torch import batches, internals
-from lightning_nnlab._torch.batches import Integers, Path, as_tensor, fields, get
+from lightning_nnlab._torch.batches import Integers, Path, as_tensor, fields, get, is_distribution
 
 Field = str | int | Callable[[Any], Any] | None
 """A key or position in the batch, or a function of the batch. Dots reach into nested fields: `"meta.label"`."""
 Place = Path | Callable[[Any], Any]
 
 LABEL_NAMES = ("labels", "label", "target", "targets", "y", "class", "classes", "cls")
+_MASK_NAMES = ("mask", "masks", "seg", "segmentation")
 
 
 class Guess(tuple[Any, ...]):
@@ -24,14 +25,6 @@ class Guess(tuple[Any, ...]):
 
 class NoLabels(ValueError):
     """The batch has no field that could be its labels."""
-
-
-class RealTargets(ValueError):
-    """The task is regression."""
-
-
-class OtherLabels(ValueError):
-    """The labels are of classes, but are not their indices."""
 
 
 def check_field(name: str, field: Any) -> Field:
@@ -100,7 +93,8 @@ def describe(batch: Any) -> str:
 
 
 def find_labels(batch: Any, target: Field, positions: Sequence[Integers] = (), classes: int = 0) -> Place:
-    """Where the labels are: at `target`, under a usual name, second of a pair, or in the only integer vector.
+    """Where the labels are: at `target`, under a usual name, second of a pair, in the only integer vector,
+    or in a segmentation mask.
 
     A vector is an index, and not the labels, if it is one of `positions`, or if its values are all different and
     too large for `classes`.
@@ -122,14 +116,15 @@ def find_labels(batch: Any, target: Field, positions: Sequence[Integers] = (), c
             candidates = [first]  # (inputs, (targets, weights))
     if not candidates:
         candidates = [path for path, x in numeric.items() if is_integer(x) and x.ndim and x.numel() == len(x)]
+        masks = [path for path, x in numeric.items() if str(path[-1]).lower() in _MASK_NAMES and x.ndim > 2]
+        if masks and all(_is_at(numeric[x], positions) or _are_ids(numeric[x], classes) for x in candidates):
+            candidates = masks
     if not candidates:
-        raise NoLabels(f"found no class labels in the batch ({describe(batch)}). Name the field with target=")
+        raise NoLabels(f"found no labels in the batch ({describe(batch)}). Name the field with target=")
     if len(candidates) > 1:
         candidates = [path for path in candidates if not _are_ids(numeric[path], classes)] or candidates
     if len(candidates) > 1:
-        others = [
-            x for x in candidates if not any(np.array_equal(numeric[x].cpu().flatten(), y) for y in positions)
-        ]
+        others = [path for path in candidates if not _is_at(numeric[path], positions)]
         if not others:  # unshuffled, the first labels may count up as the index does
             return Guess(candidates[0])
         candidates = others
@@ -139,6 +134,10 @@ def find_labels(batch: Any, target: Field, positions: Sequence[Integers] = (), c
     return candidates[0]
 
 
+def _is_at(x: Tensor, positions: Sequence[Integers]) -> bool:
+    return any(np.array_equal(x.cpu().flatten(), y) for y in positions)
+
+
 def _are_ids(x: Tensor, classes: int) -> bool:
     return is_integer(x) and x.numel() > 0 and 0 < classes <= int(x.max()) and len(x.unique()) == x.numel()
 
@@ -146,32 +145,11 @@ def _are_ids(x: Tensor, classes: int) -> bool:
 def _looks_like_targets(x: Tensor) -> bool:
     """Floats that are targets and not a second input, so that a later index is not taken for the labels."""
     is_single = x.ndim == 1 or (x.ndim == 2 and x.shape[1] == 1)
-    return x.is_floating_point() and (is_single or _is_distribution(x))
+    return x.is_floating_point() and (is_single or is_distribution(x))
 
 
-def _is_distribution(x: Tensor) -> bool:
-    return x.ndim == 2 and x.shape[1] > 1 and bool((x >= 0).all() and ((x.sum(1) - 1).abs() < 1e-2).all())
-
-
-def class_labels(batch: Any, place: Place) -> Tensor:
-    """The labels at `place` as integers with one row for each sample. Other kinds of target are refused."""
-    labels = as_tensor(read(batch, place))
-    if labels is not None and labels.dtype is torch.int64 and labels.ndim == 1:
-        return labels  # the usual form needs none of the checks that each step would pay for
-    field = f"field {spell(place)} of the batch"
-    if labels is None:
-        raise ValueError(f"{field} ({describe(batch)}) does not hold class indices")
-    labels = labels if labels.ndim else labels[None]
-    if _is_distribution(labels) and (len(labels) > 1 or labels.is_floating_point()):
-        raise OtherLabels(
-            f"{field} holds soft labels, as from mixup, or one-hot labels, and not class indices"
-        )
-    if labels.is_floating_point():
-        several = labels.numel() > len(labels)
-        if labels.frac().any() or (several and ((labels < 0) | (labels > 1)).any()):
-            raise RealTargets(f"{field} holds real numbers, and not class indices")
-        if several:
-            raise OtherLabels(
-                f"{field} holds several yes-or-no labels for each sample, and not class indices"
-            )
-    return labels.long()
+def labels_at(batch: Any, place: Place) -> Tensor:
+    """The field at `place`, with one row for each sample."""
+    if (labels := as_tensor(read(batch, place))) is None:
+        raise ValueError(f"field {spell(place)} of the batch ({describe(batch)}) does not hold numbers")
+    return labels if labels.ndim else labels[None]

@@ -158,7 +158,7 @@ class SampleTap:
         if self.intervenes:
             internals.unload_training_data(self.trainer)
         else:  # the first epoch's iterator has been made, and that epoch goes unseen
-            combined.flattened = [_LoaderStandIn(untapped(loader), self) for loader in combined.flattened]
+            combined.flattened = [LoaderStandIn(untapped(loader), self) for loader in combined.flattened]
 
     def remove(self) -> None:
         self._patch.close()
@@ -168,26 +168,26 @@ class SampleTap:
 
     def _process_dataloader(self, process: Callable[[Any], Any], dataloader: Any) -> object:
         # Outside the guard, so it calls nothing of ours.
-        loader = process(dataloader.original if type(dataloader) is _LoaderStandIn else dataloader)
+        loader = process(dataloader.original if type(dataloader) is LoaderStandIn else dataloader)
         stand_in = self.guard(self._stand_in, loader) if self.trainer.training else None
         return loader if stand_in is None else stand_in
 
-    def _stand_in(self, loader: Any) -> "_LoaderStandIn":
+    def _stand_in(self, loader: Any) -> "LoaderStandIn":
         """The same loader gets the same stand-in, so that a reload keeps its persistent workers."""
         known = (x for x in _stand_ins(self.trainer) if x.original is loader)
-        return next(known, None) or _LoaderStandIn(loader, self)
+        return next(known, None) or LoaderStandIn(loader, self)
 
 
-def _stand_ins(trainer: Trainer) -> list["_LoaderStandIn"]:
-    return [loader for loader in loop.train_loaders(trainer) if type(loader) is _LoaderStandIn]
+def _stand_ins(trainer: Trainer) -> list["LoaderStandIn"]:
+    return [loader for loader in loop.train_loaders(trainer) if type(loader) is LoaderStandIn]
 
 
 def untapped(loader: Any) -> Any:
     """The user's own loader. Iterating it applies no edit and disturbs no record."""
-    return loader.original if type(loader) is _LoaderStandIn else loader
+    return loader.original if type(loader) is LoaderStandIn else loader
 
 
-class _LoaderStandIn:
+class LoaderStandIn:
     """Stands in for a loader, and passes for it in `isinstance` and attribute access."""
 
     original: Any
@@ -200,7 +200,7 @@ class _LoaderStandIn:
         vars(self).update(original=loader, recent={}, _tap=tap, _is_first_batch=True, _indexed=None)
         if library_class(loader) is not None:
             # No cycle, so that persistent workers stop as soon as a reload drops this loader.
-            redirection = partial(_LoaderStandIn._redirection, proxy(self))
+            redirection = partial(type(self)._redirection, proxy(self))
             vars(self)["_indexed"] = IndexedLoader(loader, tap.guard, redirection, tap.intervenes)
 
     @property  # type: ignore[misc]
@@ -256,7 +256,7 @@ class _LoaderStandIn:
 
     def _position(self) -> int:
         loaders = enumerate(loop.train_loaders(self._tap.trainer))
-        return next((at for at, x in loaders if type(x) is _LoaderStandIn and vars(x) is vars(self)), 0)
+        return next((at for at, x in loaders if type(x) is LoaderStandIn and vars(x) is vars(self)), 0)
 
     def _redirection(self) -> Integers | None:
         return None if self._tap.redirect is None else self._tap.redirect(self._position())

@@ -4,7 +4,8 @@ import copy
 import math
 import multiprocessing
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -28,7 +29,7 @@ class RefetchSource:
     """One training loader: which samples it draws from, and how to make a batch of any of them."""
 
     def __init__(self, loader: Any) -> None:
-        self.loader, self.dataset = loader, loader.dataset
+        self.loader, self.dataset, self.collate = loader, loader.dataset, loader.collate_fn
         self.batch_size: int | None = None
         """`None` if each item of the dataset is a whole batch."""
         self.shared = False
@@ -74,16 +75,25 @@ class RefetchSource:
 
     def fetch(self, chosen: Sequence[list[int]], traced: bool = False) -> list[Any]:
         """The batches of these positions. Random augmentation depends only on the positions."""
-        loader = self.loader
-        collate = loader.collate_fn
-        if traced and loader.batch_sampler is not None and collate is not data.default_collate:
+        return list(self.stream(chosen, traced))
+
+    def stream(self, chosen: Sequence[list[int]], traced: bool = False) -> Generator[Any, None, None]:
+        """The same, one at a time. The global random state is borrowed until it is closed."""
+        loader, collate = self.loader, self.collate
+        if (
+            traced
+            and collate is loader.collate_fn
+            and loader.batch_sampler is not None
+            and collate is not data.default_collate
+        ):
             collate = TracingCollate(collate)
         form = "rows" if loader.batch_sampler is not None else "list" if self.batch_size else "item"
         with Snapshot(self.dataset, loader.collate_fn, data=True), borrowed_rng():
             if not self._needs_workers(len(chosen)):
                 fetcher = _Fetcher(self.dataset, chosen, collate, form)
-                return [fetcher[at] for at in range(len(chosen))]
-            return list(
+                yield from (fetcher[at] for at in range(len(chosen)))
+                return
+            yield from (
                 data.DataLoader(
                     _Fetcher(self.dataset, chosen, collate, form),
                     None,
@@ -97,7 +107,7 @@ class RefetchSource:
             )
 
     def _needs_workers(self, batches: int) -> bool:
-        """Workers of our own, if the dataset is set up in them, or if they are quick to start and have work."""
+        """Workers of our own, if the dataset is set up in them, or if the work is worth starting them."""
         if not self.loader.num_workers:
             return False
         setup = getattr(self.loader.worker_init_fn, "func", self.loader.worker_init_fn)
@@ -105,7 +115,7 @@ class RefetchSource:
             return True
         context = self.loader.multiprocessing_context
         method = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
-        return method == "fork" and batches > 4
+        return batches > (4 if method == "fork" else 256)
 
 
 class _Fetcher(data.Dataset[Any]):
@@ -191,21 +201,27 @@ def fetch_as_trained(
     trainer: Trainer, found: Sequence[RefetchSource], position: int, chosen: list[list[int]]
 ) -> list[Any]:
     """A loader's batches with `LabelNoise`'s labels, and without its taking note of them."""
-    source, tap = found[position], loader_tap.existing_tap(trainer)
-    editors = [] if tap is None else [editor for editor in tap.editors if editor is not None]
-    if tap is None or not editors:
-        return source.fetch(chosen)
-    edited = []
-    for rows, batch in zip(chosen, source.fetch(chosen, traced=True), strict=True):
-        indices: Any = np.asarray(rows)
-        if type(batch) is Reordered:
-            batch, indices = batch.batch, None if batch.order is None else indices[batch.order]
-        ids = None if indices is None else tap.data.keys(position, indices)
-        part = loader_tap.Samples(batch, batch, position, source.dataset, indices, ids, is_dry_run=True)
-        for editor in editors if batch is not None else ():
-            editor(part)
-        edited.append(part.batch)
-    return edited
+    tap = loader_tap.existing_tap(trainer)
+    if tap is None or not any(tap.editors):
+        return found[position].fetch(chosen)
+    return [part.batch for part in as_trained(trainer, found[position], position, chosen)]
+
+
+def as_trained(
+    trainer: Trainer, source: RefetchSource, position: int, chosen: list[list[int]]
+) -> Generator[loader_tap.Samples, None, None]:
+    """The same one at a time, each with its samples' identities. The Trainer must have a tap."""
+    tap: Any = loader_tap.existing_tap(trainer)
+    with closing(source.stream(chosen, traced=True)) as batches:
+        for rows, batch in zip(chosen, batches, strict=True):
+            indices: Any = np.asarray(rows)
+            if type(batch) is Reordered:
+                batch, indices = batch.batch, None if batch.order is None else indices[batch.order]
+            ids = None if indices is None else tap.data.keys(position, indices)
+            part = loader_tap.Samples(batch, batch, position, source.dataset, indices, ids, is_dry_run=True)
+            for editor in filter(None, tap.editors if batch is not None else ()):
+                editor(part)
+            yield part
 
 
 def size_of(batch: Any) -> int:

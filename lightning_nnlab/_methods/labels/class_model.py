@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_nnlab._methods.labels.probabilities import ClassProbabilities
+from lightning_nnlab._methods.labels.probabilities import ClassProbabilities, drawn
 
 _FIT_ELEMENTS, _PRIOR_ELEMENTS = 2**19, 2**15
 _SAMPLES_PER_CLASS = 15
@@ -34,21 +34,21 @@ class ClassModel(NamedTuple):
     """`None` with too many classes or too few samples."""
     lost_prior: Tensor
     """What a balancing sampler or class weights took out of log p."""
-    weights: Tensor | None = None
-    """For each label, if the classes are to be judged as equally large."""
+    is_uneven: bool = False
     doubt: float = 0.0
     """For uneven classes, the error rate to expect if they were equally large."""
 
-    def evidence(self, predicted: ClassProbabilities, labels: Tensor) -> tuple[Tensor, ClassProbabilities]:
+    def evidence(
+        self, predicted: ClassProbabilities, labels: Tensor
+    ) -> tuple[ClassProbabilities, ClassProbabilities]:
         """The log-odds of each true class: without the given label, and with it."""
         informed = predicted.shifted(self.lost_prior)
         if self.gaussians is None:
-            blind = informed if self.weights is None else informed.shifted(self.weights.log())
-            sharp = 2 * _SHARPEN  # about as sharp as the Gaussians
-            return sharp * blind.log_p, informed._replace(log_p=sharp * informed.log_p)
+            informed.log_p.mul_(2 * _SHARPEN)  # about as sharp as the Gaussians
+            return informed, informed
         density = self.gaussians.log_density(predicted.log_p)
         informed.log_p.mul_(_SHARPEN).add_(density).add_(self.gaussians.log_joint[labels])
-        return density.add_(self.gaussians.log_sizes) if self.weights is None else density, informed
+        return ClassProbabilities(density.add_(self.gaussians.log_sizes), None), informed
 
 
 def fit(predicted: ClassProbabilities, labels: Tensor) -> ClassModel:
@@ -60,8 +60,8 @@ def fit(predicted: ClassProbabilities, labels: Tensor) -> ClassModel:
     lost = _lost_prior(predicted, labels, -weights.log()) if is_uneven else torch.zeros_like(weights)
     fewest = max(_SAMPLES_PER_CLASS * int(sizes.count_nonzero()), 2 * width)
     if predicted.classes is not None or len(labels) < fewest:
-        return ClassModel(None, lost, weights if is_uneven else None)
-    picks = _drawn(len(labels), max(_FIT_ELEMENTS // width, 100 * width))
+        return ClassModel(None, lost)
+    picks = drawn(len(labels), max(_FIT_ELEMENTS // width, 100 * width))
     log_p, labels = predicted.log_p[picks].float(), labels[picks].long()
     plain = _fit_from((_SHARPEN * (log_p + lost)).softmax(1), log_p, labels)
     if not is_uneven:
@@ -73,20 +73,12 @@ def fit(predicted: ClassProbabilities, labels: Tensor) -> ClassModel:
     likeliest = max(plain, balanced, as_given, key=lambda gaussians: gaussians.likelihood)
     errors = likeliest.log_density(log_p).topk(2).values.diff()[:, 0].sigmoid_()
     doubt = float(errors @ weights[labels] / weights[labels].sum())
-    if balanced.likelihood > plain.likelihood:
-        return ClassModel(balanced, lost, weights, doubt)
-    return ClassModel(plain, lost, None, doubt)
-
-
-def _drawn(count: int, most: int) -> Tensor | slice:
-    """At `most` so many rows. Not a stride: labels often repeat with a period."""
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(count, (most,), generator=generator) if count > most else slice(None)
+    return ClassModel(balanced if balanced.likelihood > plain.likelihood else plain, lost, True, doubt)
 
 
 def _lost_prior(predicted: ClassProbabilities, labels: Tensor, log_sizes: Tensor) -> Tensor:
     """What a balancing sampler or class weights took out of log p: the multiple of `log_sizes` that fits best."""
-    picks = _drawn(len(labels), _PRIOR_ELEMENTS // predicted.log_p.shape[1])
+    picks = drawn(len(labels), _PRIOR_ELEMENTS // predicted.log_p.shape[1])
     part, given = predicted.rows(picks), labels[picks].long()
     slots = given if part.classes is None else torch.zeros_like(given)
     candidates = [power * log_sizes for power in (0.0, 0.25, 0.5, 0.75, 1.0)]

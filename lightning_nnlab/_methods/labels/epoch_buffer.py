@@ -90,12 +90,12 @@ class EpochBuffer:
     _compressed: _Pile
     _accepted: _Pile
 
-    def __init__(self, expected_samples: int) -> None:
-        self.expected_samples = expected_samples
+    def __init__(self, expected_samples: int, task: str) -> None:
+        self.expected_samples, self.task = expected_samples, task
         self.classes = 0
         self.non_finite = 0
         """How many rows have been skipped for NaN or infinity."""
-        self._clear()
+        self.clear()
 
     def __len__(self) -> int:
         """The rows accepted."""
@@ -103,13 +103,18 @@ class EpochBuffer:
 
     def add(self, ids: Tensor, logits: Tensor, labels: Tensor, marks: Tensor | None, time: int = 0) -> None:
         """Keep `logits`, which nobody may change, on their device. `time` orders the visits of several ranks."""
-        if logits.shape[1] != self.classes:
-            self.classes = logits.shape[1]
-            self._clear()
+        self._expect(logits.shape[1])
         self._raw.append((ids.clone(), logits, labels.clone(), marks, time))
         self._raw_elements += logits.numel()
         if self._raw_elements >= _RAW_ELEMENTS or len(self._raw) >= _RAW_BATCHES:
             self._compress()
+
+    def add_rows(self, ids: Tensor, rows: Table, classes: int, marks: Tensor | None, time: int) -> None:
+        """Keep rows that a task has made, where they are. A negative entry in `labels` leaves its row out."""
+        self._expect(classes)
+        marks = torch.zeros(len(ids), dtype=torch.bool) if marks is None else marks
+        times = torch.full((len(ids),), time, dtype=torch.int32)
+        self._compressed.add(rows | {"ids": ids.long(), "marks": marks, "time": times})
 
     def collect(self) -> Table:
         """Hand over the usable rows added since the last call, on the CPU."""
@@ -117,7 +122,7 @@ class EpochBuffer:
         table, self._compressed = {name: x.cpu() for name, x in self._compressed.view().items()}, _Pile()
         if not table:
             return {}
-        labelled = (table["labels"] >= 0) & (table["labels"] < self.classes)
+        labelled = table["labels"] >= 0
         finite = ~table["log_p"][:, 0].isnan()
         if not (usable := labelled & finite).all():
             table = {name: column[usable] for name, column in table.items()}
@@ -135,7 +140,7 @@ class EpochBuffer:
             order = torch.cat([part["time"] for part in tables]).argsort(stable=True)
             table = {name: torch.cat([part[name] for part in tables])[order] for name in table}
         del table["time"]
-        if ignored:
+        if ignored and self.task == "classes":
             wanted = ~torch.isin(table["labels"], torch.tensor(ignored, dtype=torch.int32))
             table = {name: column[wanted] for name, column in table.items()}
         self._accepted.add(table, self.expected_samples + _PADDING)
@@ -166,16 +171,25 @@ class EpochBuffer:
             "compressed": _on_cpu(self._compressed.view()),
             "accepted": _on_cpu(self._accepted.view()),  # a view would be saved with all the room behind it
             "counts": (self.expected_samples, self.classes, self.non_finite),
+            "task": self.task,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.expected_samples, self.classes, self.non_finite = state["counts"]
-        self._clear()
+        self.task = state.get("task", "classes")
+        self.clear()
         self._accepted.add(_on_cpu(state["accepted"]), self.expected_samples + _PADDING)
-        self._compressed.add(_on_cpu(state["compressed"]))
+        if (waiting := _on_cpu(state["compressed"])) and "task" not in state:  # format 1 marks them otherwise
+            waiting["labels"].masked_fill_(waiting["labels"] >= self.classes, -1)
+        self._compressed.add(waiting)
         self.accept([self.collect()])
 
-    def _clear(self) -> None:
+    def _expect(self, classes: int) -> None:
+        if classes != self.classes:
+            self.classes = classes
+            self.clear()
+
+    def clear(self) -> None:
         self._raw: list[tuple[Tensor, Tensor, Tensor, Tensor | None, int]] = []
         self._raw_elements = 0
         self._compressed, self._accepted = _Pile(), _Pile()
@@ -186,9 +200,10 @@ class EpochBuffer:
         ids, logits, labels, marks, times = zip(*self._raw, strict=True)
         self._raw, self._raw_elements = [], 0
         sizes = torch.tensor([len(part) for part in ids])
+        given = torch.cat(labels)
         table = {
             "ids": torch.cat(ids).long(),
-            "labels": torch.cat(labels).clamp_(-1, self.classes).int(),
+            "labels": given.masked_fill_(given >= self.classes, -1).clamp_(min=-1).int(),
             "time": torch.tensor(times, dtype=torch.int32).repeat_interleave(sizes),
         }
         if all(part is None for part in marks):
@@ -200,7 +215,7 @@ class EpochBuffer:
             torch.cat(logits),
             probabilities.fits_whole(max(self.expected_samples, len(self)), self.classes),
         )
-        given = upload(table["labels"].clamp(0, self.classes - 1), joined.device)
+        given = upload(table["labels"].clamp(min=0), joined.device)
         table["log_p"], classes = probabilities.from_logits(joined, given, whole=whole)
         if classes is not None:
             table["classes"] = classes

@@ -27,8 +27,9 @@ class LabelIssues(NamedTuple):
     """The sample's position in the training dataset. For a stream, or with `sample_id=`, its id."""
     given: Tensor
     suggested: Tensor
+    """Of a sample with several labels, those at its worst place. For regression, the value and the expected one."""
     score: Tensor
-    """Higher is more suspect. Above 0, another class is likelier than the given one."""
+    """Higher is more suspect. Above 0, the network disputes the label."""
     flagged: Tensor
     path: list[str] | None = None
     """The sample's file, where the dataset has files."""
@@ -43,6 +44,15 @@ class LabelIssues(NamedTuple):
     given_name: list[str] | None = None
     suggested_name: list[str] | None = None
     """The names of the two classes, where the dataset, datamodule or module lists them."""
+    tokens: Tensor | None = None
+    """(samples, 5): the worst token and any other disputed ones, counted from 0 among those with labels, then -1."""
+    region: Tensor | None = None
+    """The worst region of a mask, as its top, left, bottom and right pixel. Absent if augmentation moves the masks."""
+    tag: Tensor | None = None
+    """The tag that is missing, if `given` is 0, or wrong, if it is 1."""
+    tag_name: list[str] | None = None
+    column: Tensor | None = None
+    """Which of several real-valued targets it is."""
 
 
 def ranking(tracker: SampleTracker, keys: Tensor) -> Tensor:
@@ -61,21 +71,21 @@ def issues(
         torch.cat([torch.full_like(x.keys, x.loader) for x in listing])[order] if len(listing) > 1 else None
     )
     keys = keys[order]
-    score, suggested, flagged, _ = tracker.scores(keys)
-    given = tracker.column("labels", keys).long()
+    (score, _, flagged, _), labels = tracker.scores(keys), tracker.described(keys)
+    named = (
+        ["tag"] if "tag" in labels else [] if labels["given"].is_floating_point() else ["given", "suggested"]
+    )
     return LabelIssues(
         index,
-        given,
-        suggested,
-        score,
-        flagged,
+        score=score,
+        flagged=flagged,
         path=None if origins.paths is None else [origins.paths[row] for row in order.numpy()],
         id=[names.get(key, "") for key in keys.tolist()] if names else None,
         loader=loader,
         source_row=None if origins.rows is None else origins.rows[order],
         source=None if origins.sources is None else origins.sources[order],
-        given_name=_named(given, origins.classes),
-        suggested_name=_named(suggested, origins.classes),
+        **labels,  # type: ignore[arg-type]
+        **{f"{name}_name": _named(labels[name], origins.classes) for name in named},  # type: ignore[arg-type]
     )
 
 
@@ -111,6 +121,8 @@ def _cells(name: str, column: Any) -> Iterable[Any]:
     if not isinstance(column, Tensor):
         guard = "./" if name == "path" else "'"
         return (guard + text if text.startswith(_FORMULA) else text for text in column)
+    if column.ndim > 1:
+        return (" ".join(str(x) for x in row if x >= 0) for row in column.tolist())
     return (f"{x:.6g}" for x in column.tolist()) if column.is_floating_point() else column.long().tolist()
 
 

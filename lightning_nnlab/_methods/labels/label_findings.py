@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from lightning_nnlab._methods.labels.epoch_buffer import Table
 from lightning_nnlab._methods.labels.tracker import NOTABLE, EpochSummary, SampleTracker
 from lightning_nnlab._report.findings import Finding
 
-_SUBJECT = "training labels"
 _FEWEST = 5
 _MEMORIZED, _FALL = 0.3, 0.1
-_MANY = 0.1
-"""A share of one class, or of the disputed labels, that is too large to pass over."""
+_OF_A_CLASS = 0.1
+_DISPUTED, _DISPUTED_OF_A_CLASS = 0.03, 0.2
+"""With more disputes than these, and no flags, the labels cannot be vouched for."""
 _LISTED = 3
 
 
@@ -52,36 +53,22 @@ def findings(
 
     `total` counts the training samples, if that is known. `names` are those of the classes.
     """
-    is_flagged, labels = tracker.column("flagged", fair), tracker.column("labels", fair)
-    flagged, seen = int(is_flagged.count_nonzero()), int((labels >= 0).count_nonzero())
-    disputed = int((tracker.column("score", fair) > 0).count_nonzero())
-    noisy = flagged >= max(_FEWEST, NOTABLE * seen)
-    by_class, sizes = _by_class(is_flagged, labels)
-    in_classes = _classes(by_class * ((by_class >= _FEWEST) & (by_class >= _MANY * sizes)), sizes, names)
-    is_wrong = noisy or bool(in_classes)
+    subject = f"training {tracker.task.unit}"
+    yield from verdict(tracker, fair, subject, file, names)
+    flagged, seen = (
+        int(x.count_nonzero()) for x in (tracker.column("flagged", fair), tracker.column("labels", fair) >= 0)
+    )
 
     def finding(kind: str, holds: bool, evidence: str, remedy: str) -> tuple[str, Finding | None]:
-        return kind, Finding(kind, _SUBJECT, evidence, remedy) if holds else None
+        return kind, Finding(kind, subject, evidence, remedy) if holds else None
 
     yield finding(
-        "wrong_labels",
-        is_wrong,
-        f"{flagged:,} of {seen:,} ({flagged / max(seen, 1):.1%}) look wrong"
-        + ("" if noisy else f", among them {in_classes}"),
-        f"review them from the top of {file}",
-    )
-    yield finding(
         "memorizing",
-        noisy and summary.memorized >= _MEMORIZED and summary.separation <= peak[0] - _FALL,
+        _is_notable(flagged, seen)
+        and summary.memorized >= _MEMORIZED
+        and summary.separation <= peak[0] - _FALL,
         f"the network has memorised {summary.memorized:.0%} of the suspect ones, and did best at epoch {peak[1]}",
         f'correct them, or add EarlyStopping("{group}/separation", mode="max")',
-    )
-    yield finding(
-        "inconclusive",
-        math.isnan(summary.noise_rate) or (not is_wrong and disputed >= max(_FEWEST, _MANY * seen)),
-        f"the network disputes {disputed / max(seen, 1):.0%} of them, and is too weak so far to tell wrong ones from "
-        "its own mistakes",
-        f"train longer, or go by the ranking in {file}",
     )
     yield finding(
         "unseen",
@@ -91,20 +78,67 @@ def findings(
     )
 
 
+def verdict(
+    tracker: SampleTracker, fair: Tensor | None, subject: str, file: str, names: Sequence[str]
+) -> Iterator[tuple[str, Finding | None]]:
+    """Whether labels are wrong, or the network cannot tell."""
+    labels, (score, _, is_flagged, rate) = tracker.column("labels", fair), tracker.scores(fair)
+    flagged, disputed, seen = (int(x.count_nonzero()) for x in (is_flagged, score > 0, labels >= 0))
+
+    def in_classes(chosen: Tensor, share: float) -> str:
+        if tracker.task.name != "classes":
+            return ""
+        counts, sizes = _by_class(chosen, labels)
+        listed = _classes(counts * ((counts >= _FEWEST) & (counts >= share * sizes)), sizes, names)
+        return listed and f", among them {listed}"
+
+    wrong = unsure = None
+    if (is_notable := _is_notable(flagged, seen)) or (among := in_classes(is_flagged, _OF_A_CLASS)):
+        evidence = f"{flagged:,} of {seen:,} ({flagged / seen:.1%}) look wrong{'' if is_notable else among}"
+        wrong = Finding("wrong_labels", subject, evidence, f"review them from the top of {file}")
+    elif tracker.task.name == "regression":
+        evidence = "the network predicts them too poorly so far to tell which are wrong"
+        unsure = Finding("inconclusive", subject, evidence, f"train longer, or review the top of {file}")
+        unsure = unsure if math.isnan(rate) else None
+    else:
+        is_many = math.isnan(rate) or disputed >= max(_FEWEST, _DISPUTED * seen)
+        if among := ("" if is_many else in_classes(score > 0, _DISPUTED_OF_A_CLASS)):
+            among += ","
+        share = f"{disputed / max(seen, 1):.1%}"
+        evidence = (
+            f"the network disputes {share} of them{among} and cannot tell wrong ones from its own mistakes"
+        )
+        if is_many or among:
+            unsure = Finding("inconclusive", subject, evidence, f"review the top of {file}")
+    yield from (("wrong_labels", wrong), ("inconclusive", unsure))
+
+
+def _is_notable(flagged: int, seen: int) -> bool:
+    return flagged >= max(_FEWEST, NOTABLE * seen)
+
+
 def overview(tracker: SampleTracker, fair: Tensor | None, file: str, names: Sequence[str]) -> Iterator[str]:
     """What the summary says of the table, whatever the findings."""
-    labels, (score, suggested, flagged, _) = tracker.column("labels", fair), tracker.scores(fair)
+    labels, (score, _, flagged, _) = tracker.column("labels", fair), tracker.scores(fair)
     disputed, count, seen = (int(x.count_nonzero()) for x in (score > 0, flagged, labels >= 0))
-    yield f"{file} ranks {seen:,} labels. The network disputes {disputed:,}, and {count:,} are flagged"
-    if count:
+    yield f"{file} ranks {seen:,} {tracker.task.unit}. The network disputes {disputed:,}, and {count:,} are flagged"
+    if count and tracker.task.name == "classes":
         yield f"most flags: {_classes(*_by_class(flagged, labels), names)}"
-        width = int(suggested.max()) + 1
-        pairs, counts = (labels[flagged].long() * width + suggested[flagged]).unique(return_counts=True)
-        listed = [(*divmod(int(pairs[at]), width), int(counts[at])) for at in _largest(counts)]
-        mistakes = (
-            f"{_name(true, names)} labelled {_name(given, names)} ({n:,})" for given, true, n in listed
-        )
-        yield f"likeliest mistakes: {', '.join(mistakes)}"
+    if count and tracker.task.name != "regression":
+        described = {name: column[flagged] for name, column in tracker.described(fair).items()}
+        yield f"likeliest mistakes: {', '.join(_mistakes(described, names))}"
+
+
+def _mistakes(described: Table, names: Sequence[str]) -> Iterator[str]:
+    true = described.get("tag", described["suggested"])
+    pairs, counts = (described["given"] << 32 | true).unique(return_counts=True)
+    for at in _largest(counts):
+        given, name = int(pairs[at]) >> 32, int(pairs[at]) & 2**32 - 1
+        if "tag" in described:
+            mistake = f"{_name(name, names, 'tag')} {'wrongly given' if given else 'missing'}"
+        else:
+            mistake = f"{_name(name, names)} labelled {_name(given, names)}"
+        yield f"{mistake} ({int(counts[at]):,})"
 
 
 def _by_class(flagged: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -124,8 +158,8 @@ def _classes(flags: Tensor, sizes: Tensor, names: Sequence[str]) -> str:
     return ", ".join(listed)
 
 
-def _name(label: int, names: Sequence[str]) -> str:
-    return repr(names[label]) if label < len(names) else f"class {label}"
+def _name(label: int, names: Sequence[str], kind: str = "class") -> str:
+    return repr(names[label]) if label < len(names) else f"{kind} {label}"
 
 
 def non_finite(count: int) -> Finding | None:

@@ -1,14 +1,18 @@
-"""Where each training loader keeps its labels, found once."""
+"""Where each loader keeps its labels, found once."""
+
+from collections.abc import Callable
+
+from pytorch_lightning import Trainer
 
 from lightning_nnlab._lightning.data import batch_fields, loader_tap
 from lightning_nnlab._methods.labels import class_count
 
 
 class LabelPlaces:
-    """`edits` says that the caller changes the labels, and so cannot take back a wrong guess."""
+    """`target(loader)` is what the user named. `edits`: the caller changes the labels, and cannot take back a guess."""
 
-    def __init__(self, tap: loader_tap.SampleTap, target: batch_fields.Field, *, edits: bool) -> None:
-        self._tap, self._target, self._edits = tap, target, edits
+    def __init__(self, trainer: Trainer, target: Callable[[int], batch_fields.Field], *, edits: bool) -> None:
+        self._trainer, self._target, self._edits = trainer, target, edits
         self._places: dict[int, batch_fields.Place] = {}
         self._reasons: dict[int, str] = {}
 
@@ -25,8 +29,7 @@ class LabelPlaces:
         known = self._places.get(part.loader)
         if part.loader in self._reasons or (known is not None and not isinstance(known, batch_fields.Guess)):
             return known
-        target = self._tap.field_in(part.loader, self._target)
-        head = class_count.head_width(self._tap.trainer)
+        target, head = self._target(part.loader), class_count.head_width(self._trainer)
         try:
             place = batch_fields.find_labels(part.original, target, part.positions(), head)
             self._places[part.loader] = place

@@ -1,28 +1,26 @@
-"""Finding the logits in a stranger's training step, and reading them on every step after that.
+"""Finding the logits in a stranger's step, and reading them on every step after that.
 
 Names and shapes do not tell logits from features. The gradient does: a loss on hard labels pushes each row of
-the logits towards that row's label, and no other way. The same test exposes mixup, wherever it is applied.
+the logits towards that row's label, and no other way. The same test exposes mixup, wherever it is applied. A step
+without gradients is of a trained model, whose logits are the output that agrees best with the labels.
 
 Outputs are read by standing in for a layer's `forward` during the step. Compiled code ignores a hook added after
 it was traced, but it does notice this, and traces it once.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from lightning_nnlab._methods.labels.probabilities import two_sided
+from lightning_nnlab._methods.labels.tasks.base import LogitGradient, Task
 from lightning_nnlab._torch import batches, internals
 from lightning_nnlab._torch.capture import Guard, eager, unobserved
-from lightning_nnlab._torch.devices import upload
 from lightning_nnlab._torch.patching import patched
 
-_MOST_VIEWS = 16  # the logits may have rows besides this loader's: other views, or unlabelled samples
-_TOLERATED = 0.15
 _LIKELIEST = 16  # the step's last outputs, which are tested before those of a whole deep network
 
 
@@ -35,23 +33,14 @@ class Site(NamedTuple):
     """Within the layer's output."""
     call: int
     """Which of the step's calls to the layer."""
-    tail: bool
-    """Whether the batch is the last rows, and not the first."""
+    variant: bool
+    """Which of the task's two ways of reading an output."""
+    task: str = "classes"
 
 
-def _rows(output: Any, count: int, tail: bool) -> Tensor | None:
-    """The batch's rows of `output`, if it has the shape of logits."""
-    if not isinstance(output, Tensor) or not output.is_floating_point():
-        return None
-    if output.layout != torch.strided or output.is_nested:
-        return None
-    if output.ndim == 0:  # a batch of one, squeezed
-        output = output[None]
-    if not count <= len(output) <= _MOST_VIEWS * max(count, 16) or any(n != 1 for n in output.shape[2:]):
-        return None
-    if output.ndim > 2:
-        output = output.flatten(1)
-    return output if len(output) == count else output[-count:] if tail else output[:count]
+def _is_plain(output: Any) -> TypeGuard[Tensor]:
+    is_float = isinstance(output, Tensor) and output.is_floating_point()
+    return is_float and output.layout == torch.strided and not output.is_nested
 
 
 class _Listener:
@@ -92,54 +81,33 @@ class Reader(_Listener):
             except (LookupError, AttributeError, TypeError):
                 pass
 
-    def logits(self, count: int) -> Tensor | None:
-        """The logits of this step's `count` samples, or `None` if the step did not produce them."""
+    def outputs(self, labels: Task) -> Tensor | None:
+        """Those that go with this step's labels, or `None` if the step did not produce them."""
         if self.error is not None:
             raise self.error
-        return _rows(self.output, count, self.site.tail)
+        output, self.output = self.output, None
+        return labels.outputs(output, self.site.variant) if _is_plain(output) else None
 
 
-class LogitGradient(NamedTuple):
-    """What the loss did to each row of a tensor. All are on its device."""
+class Candidate:
+    """An output that may be the logits."""
 
-    pulled: Tensor
-    """The row got a gradient."""
-    off_label: Tensor
-    """It was pushed towards something other than its label alone."""
-    masked: Tensor
-    """It did not fit its label, and the loss left it alone."""
-
-    def is_of_logits(self) -> bool | None:
-        """Whether the rows are being trained towards their labels. `None` if they got no usable gradient."""
-        pulled = int(self.pulled.count_nonzero())
-        return int(self.off_label.count_nonzero()) <= _TOLERATED * pulled if pulled else None
-
-
-def _logit_gradient(logits: Tensor, gradient: Tensor, labels: Tensor) -> LogitGradient:
-    logits, gradient = two_sided(logits).float(), gradient.float()
-    if gradient.shape != logits.shape:
-        gradient = torch.stack([-gradient.flatten(), gradient.flatten()], 1)
-    labels = upload(labels, logits.device)
-    valid = (labels >= 0) & (labels < logits.shape[1])
-    column = (labels * valid)[:, None]
-    own, other = gradient.gather(1, column)[:, 0], gradient.scatter(1, column, torch.inf).amin(1)
-    size = gradient.abs().amax(1)
-    pulled = (size > 0) & size.isfinite()
-    # Label smoothing pushes a row that fits too well back, and a little towards every class. Neither is mixing.
-    fits = valid & (logits.softmax(1).gather(1, column)[:, 0] >= 0.5)
-    straight = valid & (own < 0) & (other > 0.25 * own)
-    return LogitGradient(pulled, pulled & ~fits & ~straight, valid & ~fits & (size == 0))
-
-
-class _Candidate:
-    def __init__(self, site: Site, rows: Tensor) -> None:
-        self.site, self.rows = site, rows
+    def __init__(self, site: Site, labels: Task, outputs: Tensor) -> None:
+        self.site, self.labels, self.rows = site, labels, labels.probed(outputs).clone()
+        self.outputs: Tensor | None = self.rows if self.rows.shape == outputs.shape else outputs
+        """Only the step's last ones are kept whole."""
         self.gradient: Tensor | None = None
 
     def note(self, gradient: Tensor | None) -> None:
-        if gradient is not None and (rows := _rows(gradient, len(self.rows), self.site.tail)) is not None:
-            with unobserved():
-                self.gradient = rows.detach().clone()
+        with unobserved():
+            if (
+                _is_plain(gradient)
+                and (outputs := self.labels.outputs(gradient, self.site.variant)) is not None
+            ):
+                self.gradient = self.labels.probed(outputs).detach().clone()
+
+    def pull(self) -> LogitGradient:
+        return self.labels.gradient(self.rows, self.gradient)  # type: ignore[arg-type]
 
 
 class _Scout(_Listener):
@@ -153,61 +121,85 @@ class _Scout(_Listener):
 
 
 class Probe:
-    """Watches one uncompiled step: every layer's outputs, or those at `site`, and the gradients that reach them."""
+    """Watches one uncompiled step: every layer's outputs, or those at `site`, and any gradients that reach them.
+
+    `readings` are the batch's labels, as each task that they could be of.
+    """
 
     def __init__(
         self,
         layers: Mapping[str, nn.Module],
-        labels: Tensor,
+        readings: Sequence[Task],
         stack: ExitStack,
         guard: Guard,
         site: Site | None = None,
+        *,
+        gradients: bool = True,
     ) -> None:
-        self._labels, self._stack, self.guard, self.site = labels, stack, guard, site
-        self._candidates: list[_Candidate] = []
-        self._latest: tuple[Tensor, list[_Candidate]] | None = None
+        self._readings, self._stack, self.guard, self.site = readings, stack, guard, site
+        self._gradients = gradients
+        self._candidates: list[Candidate] = []
+        self._latest: tuple[Tensor, list[Candidate]] | None = None
         stack.enter_context(eager())
         self._scouts = [_Scout(self, name) for name in (layers if site is None else [site.layer])]
         for scout in self._scouts:
             stack.enter_context(patched(layers[scout.name], "forward", scout))
 
     def consider(self, name: str, path: batches.Path, call: int, value: Any) -> None:
-        count = len(self._labels)
-        if _rows(value, count, False) is None or value.grad_fn is None:
+        if not _is_plain(value) or (self._gradients and value.grad_fn is None):
             return
         if self.site is not None and (path, call) != (tuple(self.site.path), self.site.call):
             return
         if self._latest is not None and self._latest[0] is value:  # handed on by an enclosing layer
             for candidate in self._latest[1] if name else ():
-                candidate.site = Site(name, path, call, candidate.site.tail)
+                candidate.site = candidate.site._replace(layer=name, path=path, call=call)
             return
-        has_more_rows = value.ndim and len(value) > count
-        ends = [self.site.tail] if self.site else [True, False] if has_more_rows else [False]
+        new = []
         with unobserved():
-            new = [_Candidate(Site(name, path, call, end), _rows(value, count, end).clone()) for end in ends]  # type: ignore[union-attr]
+            for labels in self._readings:
+                for variant in [self.site.variant] if self.site else labels.variants(value):
+                    if (outputs := labels.outputs(value.detach(), variant)) is not None:
+                        new.append(Candidate(Site(name, path, call, variant, labels.name), labels, outputs))
         for candidate in new:
-            self._stack.enter_context(value.register_hook(partial(self.guard, candidate.note)))
-        self._candidates += new
-        self._latest = value, new
+            if self._gradients:
+                self._stack.enter_context(value.register_hook(partial(self.guard, candidate.note)))
+            self._candidates.append(candidate)
+            for old in self._candidates[-_LIKELIEST - 1 : -_LIKELIEST]:
+                old.outputs = old.rows if old.outputs is old.rows else None
+        self._latest = (value, new) if new else self._latest
 
-    def check(self) -> LogitGradient | None:
-        """What the loss did at the site, without waiting for the device."""
+    def check(self) -> Candidate | None:
+        """The output at the site, if it got a gradient."""
         self._raise_errors()
-        found = [x for x in self._candidates if x.gradient is not None]
-        return _logit_gradient(found[0].rows, found[0].gradient, self._labels) if found else None  # type: ignore[arg-type]
+        return next((x for x in self._candidates if x.gradient is not None), None)
 
-    def search(self, taken: Collection[Site] = ()) -> tuple[Site, Tensor, LogitGradient] | bool:
-        """The site, this step's logits and their pull. Failing that, whether the step trained something else.
+    def search(self, taken: Collection[Site] = ()) -> Candidate | bool:
+        """The logits. Failing that, whether the step trained something else.
 
         `taken` holds the sites of other loaders, whose batches may happen to have the same labels.
         """
         self._raise_errors()
         late = {x.site.layer for x in self._candidates[-_LIKELIEST:]}
         likely = [x for x in self._candidates if x.site.layer in late]
-        found = self._search_among(likely, taken)
-        if isinstance(found, bool) and len(likely) < len(self._candidates):
-            return self._search_among(self._candidates, taken)
-        return found
+        is_refuted = False
+        for among in (likely, self._candidates) if len(likely) < len(self._candidates) else (likely,):
+            for labels in self._readings:
+                if not isinstance(found := _search([x for x in among if x.labels is labels], taken), bool):
+                    return found
+                is_refuted |= found
+        return is_refuted
+
+    def likeliest(self) -> Candidate | None:
+        """Without gradients: of the step's last outputs, the one that agrees best with the labels."""
+        self._raise_errors()
+        late = [x for x in self._candidates[-_LIKELIEST:] if x.rows.isfinite().all()]
+        for labels in self._readings:
+            rated = {
+                x: labels.agreement(x.rows) for x in _unsquashed([x for x in late if x.labels is labels])
+            }
+            if rated and rated[best := max(reversed(rated), key=rated.__getitem__)] > 0:
+                return best
+        return None
 
     def ends_in_softmax(self) -> bool:
         """Whether the last output goes into a softmax loss, whose gradient sums to 0 in each row."""
@@ -221,20 +213,24 @@ class Probe:
             if scout.error is not None:
                 raise scout.error
 
-    def _search_among(
-        self, candidates: list[_Candidate], taken: Collection[Site]
-    ) -> tuple[Site, Tensor, LogitGradient] | bool:
-        tried = [x for x in candidates if x.gradient is not None and x.rows.isfinite().all()]
-        pulls = {x: _logit_gradient(x.rows, x.gradient, self._labels) for x in tried}  # type: ignore[arg-type]
-        verdicts = [pull.is_of_logits() for pull in pulls.values()]
-        passed = [x for x, verdict in zip(tried, verdicts, strict=True) if verdict and x.site not in taken]
-        passed = [x for at, x in enumerate(passed) if not any(_squashes(x.rows, y.rows) for y in passed[:at])]
-        if not passed:
-            return False in verdicts
-        # The last has any temperature applied, and follows any auxiliary head. Later calls of it may not recur.
-        last = passed[-1].site
-        first = next(x for x in passed if x.site._replace(call=last.call) == last)
-        return first.site, first.rows, pulls[first]
+
+def _search(candidates: list[Candidate], taken: Collection[Site]) -> Candidate | bool:
+    tried = [x for x in candidates if x.gradient is not None and x.rows.isfinite().all()]
+    verdicts = [x.pull().is_of_logits() for x in tried]
+    passed = _unsquashed([x for x, ok in zip(tried, verdicts, strict=True) if ok and x.site not in taken])
+    if not passed:
+        return False in verdicts
+    # The last has any temperature applied, and follows any auxiliary head. Later calls of it may not recur.
+    last = passed[-1].site
+    return next(x for x in passed if x.site._replace(call=last.call) == last)
+
+
+def _unsquashed(candidates: list[Candidate]) -> list[Candidate]:
+    return [
+        x
+        for at, x in enumerate(candidates)
+        if not (x.labels.has_logits and any(_squashes(x.rows, y.rows) for y in candidates[:at]))
+    ]
 
 
 def _squashes(later: Tensor, earlier: Tensor) -> bool:

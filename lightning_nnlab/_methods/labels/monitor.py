@@ -18,21 +18,26 @@ from lightning_nnlab._lightning.follower import Follower, FollowerRun, FollowerS
 from lightning_nnlab._lightning.monitor import FAILED, MonitorState
 from lightning_nnlab._lightning.other_callbacks import callbacks
 from lightning_nnlab._methods.labels import (
+    extra_pass,
     issue_table,
     label_findings,
     label_watch,
+    merging,
     pictures,
     roster,
     streams,
 )
+from lightning_nnlab._methods.labels.batch_labels import OtherTask, Unusable
 from lightning_nnlab._methods.labels.critical_samples import CriticalRun, CriticalSamples
 from lightning_nnlab._methods.labels.issue_table import LabelIssues
 from lightning_nnlab._methods.labels.roster import Origins, Roster
 from lightning_nnlab._methods.labels.tracker import SampleDynamics, SampleTracker
-from lightning_nnlab._report.findings import Verdict
+from lightning_nnlab._methods.labels.validation_monitor import ValidationMonitor, ValidationRun
 from lightning_nnlab._torch.checks import check_bool, check_number
+from lightning_nnlab._torch.ranks import RanksApart
 
 _STEPS_PER_MEETING = 256
+_PASSES_OFF = "To check them, leave extra_passes on"
 
 
 @dataclass
@@ -53,12 +58,19 @@ class MemorizationState(FollowerState, MonitorState):
     thinning: int = 0
     """How often a long stream's samples have been halved."""
     by_id: bool = False
+    off_label: tuple[str, str] | None = None
+    """If the steps mix their samples, what to say should that prove impossible to switch off."""
+    mixes_in_collate: bool = False
+    passed: int = 0
+    """After how many epochs the latest extra pass was."""
+    limits: tuple[int | None, int] | None = None
+    """The fit's `max_epochs` and `max_steps`, by which a resume is told from another fit."""
     peak: tuple[float, int] = (-1.0, 0)
     logged: dict[str, float] = field(default_factory=lambda: {"separation": 0.0, "memorized": 0.0})
 
 
 @dataclass
-class MemorizationRun(FollowerRun, CriticalRun):
+class MemorizationRun(FollowerRun, CriticalRun, ValidationRun):
     tap: loader_tap.SampleTap = field(init=False)
     watch: label_watch.LabelWatch = field(init=False)
     is_watching: bool = False
@@ -67,14 +79,19 @@ class MemorizationRun(FollowerRun, CriticalRun):
     has_removals: bool = False
     distinct: int = 0
     written: str | None = None
-    overview: list[str] = field(default_factory=list)
+    passes: extra_pass.ExtraPass | None = None
+    """Once it is known that they switch the mixing off."""
+    has_trained: bool = False
+    """Since the latest extra pass."""
 
 
-class MemorizationMonitor(Follower, CriticalSamples):
+class MemorizationMonitor(Follower, ValidationMonitor, CriticalSamples):
     """Rank the training labels by how likely they are to be wrong, flag the worst, and say when memorisation begins.
 
     It follows each sample's logits through the fit, as `functional.SampleTracker` describes, and writes
-    `label_issues.csv` in the run's folder, which the summary names.
+    `label_issues.csv` in the run's folder, which the summary names. The labels may be one class for each sample, token
+    or pixel, sets of tags, or real numbers. Those of the last validation, or of `trainer.validate()`, go to
+    `validation_label_issues.csv`.
 
     Args:
         logits: The name or type of the layer that gives the logits. By default it is the last whose output the loss
@@ -82,6 +99,9 @@ class MemorizationMonitor(Follower, CriticalSamples):
         target: The key or position of the labels in the batch, where that is ambiguous, or a function of the batch
             that returns them.
         sample_id: The same for an id of each sample. Streams need one.
+        extra_passes: Run the training data through the network again, without gradients, where the steps' own logits
+            will not do: once after a fit of one epoch, and under mixup or CutMix after epochs 3, 9, 27, ... and the
+            last. A pass costs about a third of an epoch.
         critical_sample_radius: Also log the critical sample ratio of 256 validation samples, within this L∞
             distance in the units of the input. It costs eleven forward and backward passes a validation.
         upload_samples: Send the picture of the most suspect samples to Weights & Biases, MLflow and Comet too. It
@@ -96,8 +116,6 @@ class MemorizationMonitor(Follower, CriticalSamples):
         "Share of labels that are wrong": ["noise_rate"],
         "Against injected noise": ["clean_accuracy", "corrupted_accuracy", "precision", "recall"],
     }
-    was_asked_for = True
-    """If not, as in `recommended_monitors`, labels that it cannot score get a quiet line and no warning."""
 
     def __init__(
         self,
@@ -105,6 +123,7 @@ class MemorizationMonitor(Follower, CriticalSamples):
         logits: str | None = None,
         target: int | str | Callable[[Any], Any] | None = None,
         sample_id: int | str | Callable[[Any], Any] | None = None,
+        extra_passes: bool = True,
         critical_sample_radius: float | None = None,
         upload_samples: bool = False,
     ) -> None:
@@ -116,6 +135,7 @@ class MemorizationMonitor(Follower, CriticalSamples):
         self.logits, self.upload_samples = logits, check_bool("upload_samples", upload_samples)
         self.target = batch_fields.check_field("target", target)
         self.sample_id = batch_fields.check_field("sample_id", sample_id)
+        self.extra_passes = check_bool("extra_passes", extra_passes)
         self.critical_sample_radius = critical_sample_radius
 
     def state_dict(self) -> dict[str, Any]:
@@ -144,14 +164,15 @@ class MemorizationMonitor(Follower, CriticalSamples):
         keys = roster.listed(tracker, self.state.rosters)
         return tracker.dynamics(keys[issue_table.ranking(tracker, keys)])
 
-    def verdict(self) -> Verdict:
-        return super().verdict()._replace(results=self.run.overview if self.active else ())
-
     def prepare(self, trainer: Trainer) -> None:
         self.run.tap = self.cleanup.enter_context(loader_tap.tap(trainer))
+        self.prepare_validation(trainer)
 
     def start(self, trainer: Trainer) -> None:
-        self.state.origins = None
+        self.state.origins, limits = None, (trainer.max_epochs, trainer.max_steps)
+        if limits != self.state.limits or not trainer.global_step:
+            self.state.limits, self.state.off_label, self.state.passed = limits, None, 0
+            self._doubt_masks()
         counts = [datasets.sample_count(loader) or 0 for loader in loop.train_loaders(trainer)]
         visits = self.state.tracker.visits
         visits.expected_samples = max(visits.expected_samples, *ranks.gather(trainer, sum(counts)))
@@ -159,8 +180,8 @@ class MemorizationMonitor(Follower, CriticalSamples):
         for tag, value in logs.as_metrics(self.state.logged).items():
             trainer.callback_metrics.setdefault(f"{self.group}/{tag}", value)
         with self._watching():
-            arguments = self.state.sites, self.logits, self.target, self.sample_id, self.guard
-            self.run.watch = label_watch.LabelWatch(trainer.lightning_module, self.run.tap, *arguments)
+            self.run.watch = label_watch.LabelWatch(trainer, self.run.tap, self.state.sites, self)
+            self.run.watch.ignored, self.run.watch.off_label = self.ignored(), self.state.off_label
             self.run.is_watching = True
 
     def before_batch(self, trainer: Trainer, batch: Any) -> None:
@@ -170,7 +191,8 @@ class MemorizationMonitor(Follower, CriticalSamples):
                     self._note_arrival()
                 self.catch_up()
             with self._watching():
-                self.run.watch.begin(self.state.steps, self.step_cleanup)
+                check = label_watch.is_checked(self.state.steps)
+                self.run.watch.begin(self.run.tap.current(), self.step_cleanup, check=check)
 
     def after_batch(self, trainer: Trainer) -> None:
         if not loop.only_forwards(trainer):
@@ -178,7 +200,7 @@ class MemorizationMonitor(Follower, CriticalSamples):
                 self.run.watch.end(self.state.steps, self.state.tracker)
         if not self.active:
             return
-        self.state.steps += 1
+        self.state.steps, self.run.has_trained = self.state.steps + 1, True
         # Not in `on_train_epoch_end`: validation, and with it checkpoints and early stopping, come before that.
         if self.run.even and loop.closes_epoch(trainer):
             self._end_epoch(trainer)
@@ -197,14 +219,69 @@ class MemorizationMonitor(Follower, CriticalSamples):
         cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if self.run.even and not cut_short:  # otherwise a resume will finish it
             self._end_epoch(trainer)
+            if self._can_unmix(trainer) and extra_pass.is_due(trainer, self.state.passed):
+                self._pass(trainer)
 
     def finish(self, trainer: Trainer) -> None:
         self._end_epoch(trainer)
+        tracker = self.state.tracker
+        is_first_epoch = self.active and tracker.epochs == 1 and len(tracker.ids) and not self.state.off_label
+        if self.run.has_trained and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            if self._can_unmix(trainer):
+                self._pass(trainer)
+            elif is_first_epoch and self.extra_passes:
+                self._pass_after_one_epoch(trainer)
         if self.active and not len(self.state.tracker.ids):
-            self._give_up(self.run.watch.why_nothing())
+            off_label = self.state.off_label
+            self._give_up(OtherTask(*off_label) if off_label else self.run.watch.why_nothing())
         if self.active:
             self.report_if_unvalidated()
             self.state.origins, self.run.has_news = self._origins(), True
+            self.judge_validation(trainer, self._class_names())
+
+    def sites(self) -> label_watch.Sites:
+        return self.state.sites
+
+    def ignored(self) -> list[int]:
+        return label_watch.ignored_classes(self.state.pulled, self.state.masked)
+
+    def _can_unmix(self, trainer: Trainer) -> bool:
+        """Whether the steps mix their samples, and extra passes need not. Collective."""
+        if not self.active or not self.state.off_label:
+            return False
+        if self.run.passes is None:
+            passes = extra_pass.ExtraPass(trainer, self.run.tap, self.state.sites, self)
+            if passes.is_possible() and passes.can_unmix(in_collate=self.state.mixes_in_collate):
+                self.run.passes = passes
+            else:
+                self._give_up(OtherTask(*self.state.off_label))
+        return self.run.passes is not None
+
+    def _pass(self, trainer: Trainer, passes: extra_pass.ExtraPass | None = None) -> None:
+        state, passes = self.state, passes or self.run.passes
+        notes = passes.run(state.tracker, state.steps, self.ignored(), is_mixed=bool(state.off_label))  # type: ignore[union-attr]
+        state.passed, self.run.has_trained = trainer.current_epoch + 1, False
+        self._take_in(ranks.gather(trainer, (state.tracker.visits.collect(), notes)))
+        self._judge_epoch(trainer)
+
+    def _pass_after_one_epoch(self, trainer: Trainer) -> None:
+        """The first epoch's own ranking stands if the step cannot be run again."""
+        passes = extra_pass.ExtraPass(trainer, self.run.tap, self.state.sites, self)
+        try:
+            if passes.is_possible():
+                self._pass(trainer, passes)
+        except RanksApart:
+            raise
+        except Exception as error:
+            self.state.tracker.visits.clear()
+            self.warn(
+                f"the labels are ranked from the first epoch alone, since an extra pass failed ({error!r})"
+            )
+
+    def _doubt_masks(self) -> None:
+        """Where augmentation moves the masks, an edit to one cannot be noticed. So new data starts a new history."""
+        if self.state.tracker.labels_move:
+            self.state.tracker.forget()
 
     def interrupted(self, trainer: Trainer) -> None:
         """Keep what the finished epochs have shown. If there are none, or in a stream, add this rank's latest steps."""
@@ -228,6 +305,7 @@ class MemorizationMonitor(Follower, CriticalSamples):
     def _note_arrival(self) -> None:
         change = self.run.data.record.change
         self.run.has_removals |= change.removed > 0
+        self._doubt_masks()
         if change.shifts_labels:  # the old predictions are of other classes
             self.state.tracker.keep(torch.empty(0, dtype=torch.int64))
 
@@ -243,23 +321,31 @@ class MemorizationMonitor(Follower, CriticalSamples):
 
     def _take_in(self, parts: list[tuple[Any, label_watch.Notes]]) -> None:
         state, (tables, everyone) = self.state, zip(*parts, strict=True)
-        visits = label_watch.without_copies(list(tables))
-        if any(x.mixed for x in everyone):
-            self._give_up(label_watch.OtherTask(*label_watch.MIXED))
-        elif self.sample_id is not None and label_watch.clash(visits):
-            self.cannot_work(label_watch.NOT_UNIQUE)
-        elif len(visits) > 1 and label_watch.clash(visits):
-            self.cannot_work(label_watch.CLASH)
+        off_label = next(filter(None, (notes.off_label for notes in everyone)), None)
+        task = next(filter(None, (notes.task for notes in everyone)), None)
+        state.tracker.switch_to(task or state.tracker.task.name)
+        visits = [] if off_label else merging.without_copies(list(tables))
+        # Augmented masks differ from visit to visit, so their ids are doubted only if the ranks' data differs too.
+        is_comparable = not state.tracker.task.may_move or len(self._samples.catalogues) > 1
+        if off_label and (not self.extra_passes or task not in (None, "classes")):
+            self._give_up(OtherTask(*off_label if self.extra_passes else (off_label[0], _PASSES_OFF)))
+        elif is_comparable and self.sample_id is not None and merging.clash(visits):
+            self.cannot_work(merging.NOT_UNIQUE)
+        elif is_comparable and len(visits) > 1 and merging.clash(visits):
+            self.cannot_work(merging.CLASH)
         if not self.active:
             return
+        if off_label and not state.off_label:  # this epoch's earlier steps may have been mixed too
+            state.off_label = self.run.watch.off_label = off_label
+            state.mixes_in_collate = any(notes.is_in_batch for notes in everyone)
+            state.tracker.visits.clear()
         for notes in everyone:
             state.pulled.update(notes.pulled)
             state.masked.update(notes.masked)
             state.names.update(notes.names)
             state.loaders = sorted({*state.loaders, *notes.loaders})
-        # A class that the loss never trains is its `ignore_index`, or has weight 0.
-        ignored = [label for label, count in state.masked.items() if count > 2 and not state.pulled[label]]
-        state.tracker.visits.accept(visits, ignored)
+        self.run.watch.ignored = self.ignored()
+        state.tracker.visits.accept(visits, self.ignored())
 
     def switched_off(self, how: str) -> None:
         """Unless the fault was our own, withdraw what was said so far, which the same cause may have spoiled."""
@@ -272,12 +358,11 @@ class MemorizationMonitor(Follower, CriticalSamples):
     def _watching(self) -> Iterator[None]:
         try:
             yield
-        except label_watch.Unusable as reason:
+        except Unusable as reason:
             self._give_up(reason)
 
-    def _give_up(self, reason: label_watch.Unusable) -> None:
-        is_other = isinstance(reason, label_watch.OtherTask) and not self.was_asked_for
-        if is_other or isinstance(reason, label_watch.NoTask):
+    def _give_up(self, reason: Unusable) -> None:
+        if self.is_no_fault(reason):
             self.does_not_apply(reason.args[0])
         else:
             self.cannot_work(str(reason))
@@ -299,7 +384,7 @@ class MemorizationMonitor(Follower, CriticalSamples):
         ) is None:
             return
         if tracker.replacements > 1:
-            self.cannot_work(label_watch.UNSTABLE)
+            self.cannot_work(merging.UNSTABLE)
             return
         if summary.separation > state.peak[0] or len(tracker.ids) > 1.1 * known or tracker.replacements:
             state.peak = summary.separation, trainer.current_epoch
@@ -357,7 +442,7 @@ class MemorizationMonitor(Follower, CriticalSamples):
         path = f"{logs.folder(trainer)}/{self._file}"
         issue_table.write_csv(table := self.label_issues(), path)
         self.run.written, fair = path, streams.fair(state.tracker.ids, state.thinning)
-        self.run.overview = list(
+        self.run.overview["training"] = list(
             label_findings.overview(state.tracker, fair, self._file, self._class_names())
         )
         if viewers := logs.viewers(trainer):

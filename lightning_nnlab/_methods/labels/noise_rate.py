@@ -1,66 +1,133 @@
 """How many labels are wrong, from where a classifier disputes them.
 
-Each sample has a weight, by which a rare class can count as much as a common one. The weights' mean is 1.
+A classifier's own mistakes lie where it is unsure, and wrong labels lie everywhere. So there are wrong labels if its
+surest predictions hold more disputes than its own mistakes would put there.
 """
 
 import math
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from lightning_nnlab._torch.random_state import keyed_generator
 
 MOST_DOUBT = 0.18
 """A classifier that expects more errors of itself cannot tell wrong labels from them."""
-_FEW_MISTAKES = 0.01
+# Classes that are fitted to a network's own predictions expect too few errors: by these factors, usually and at most.
+_UNDERSTATED, _MOST_UNDERSTATED = 2.0, 30.0
+# Real data has easy samples, which leave its surest cleaner than Gaussian logits would. But disputes that the network
+# has since learned may have been early mistakes, and those are often sure ones.
+_EASY, _EARLY = 0.85, 1.15
+_EVERYWHERE = 0.25  # and no more, since training on a wrong label makes the network less sure of that sample
+_SIGMAS = 2.0
+_AS_SURE = 0.06  # of the disputes of a sample's worst spot
+_FALSE_FLAGS = 0.4
 
 
-def most_suspect(score: Tensor, weights: Tensor, rate: float) -> Tensor:
-    """The top of the ranking, as far down as the share `rate` of the weights, and never below a score of 0."""
-    is_disputed = score > 0
-    values, shares = score[is_disputed].numpy(), weights[is_disputed].numpy()
-    order = values.argsort()[::-1]
-    count = np.searchsorted(shares[order].cumsum(dtype=np.float64) - shares[order] / 2, rate * len(score))
-    return score >= (float(values[order[count - 1]]) if count else math.inf)
+def most_suspect(score: Tensor, count: int) -> Tensor:
+    """The top of the ranking, and never below a score of 0."""
+    values = score[score > 0].numpy()
+    count = min(count, len(values))
+    return score >= (float(np.partition(values, -count)[-count]) if count > 0 else math.inf)
 
 
-def estimate(disputed: Tensor, sureness: Tensor, weights: Tensor) -> float:
-    """A classifier's own mistakes lie where it is unsure, and wrong labels lie everywhere.
+class Predictions(NamedTuple):
+    """What a classifier says of each sample without regard to its label."""
 
-    So the estimate is the share of labels that it disputes once the least sure samples are left out. That still
-    counts some mistakes, and on clean labels nothing else, so the very surest samples have to bear it out.
-    It is NaN if the classifier is too weak to tell.
+    likeliest: Tensor
+    sureness: Tensor
+    """The log-odds of that class against the next."""
+    doubt: float
+    """The error rate that it expects of itself."""
+
+
+def estimate(given: Tensor, predictions: Predictions, suspect: float, fitted: Tensor | None) -> float:
+    """The share of wrong labels: 0 if the surest samples show none, and NaN if the classifier is too weak to tell.
+
+    `suspect` is the share of the samples whose scores speak against their labels,
+    and `fitted` are the labels that the network now fits.
     """
-    doubt = float(sureness.neg().sigmoid_().mul_(weights).mean())  # the error rate that it expects of itself
+    likeliest, sureness, doubt = predictions
     if doubt > MOST_DOUBT:
         return math.nan
-    order = sureness.numpy().argsort()  # torch's sort needs three times the memory
-    is_disputed, in_order = disputed.numpy()[order], weights.numpy()[order]
-    del order
-    totals = in_order.cumsum(dtype=np.float64)
+    disputed = (given != likeliest).numpy()
+    rate, classes = float(disputed.mean()), _confused_among(given, likeliest)
+    errors = min(rate, _MOST_UNDERSTATED * doubt)
+    surest = _surest(sureness.numpy(), errors)
+    shown = surest[disputed[surest]]
+    # Wrong labels lie everywhere, so the surest must also hold a part of their share.
+    explained = max(_sure_mistakes(errors, classes, errors), _EVERYWHERE * min(rate, suspect))
+    learned = 0.0 if fitted is None or not len(shown) else float(fitted.numpy()[shown].mean())
+    if not _exceeds(len(shown), len(surest) * explained * (_EASY + learned * (_EARLY - _EASY))):
+        return 0.0
+    own = min(_UNDERSTATED * doubt, rate)
+    mistakes = len(surest) * _sure_mistakes(own, classes, errors)
+    excess = max(0.0, len(shown) - mistakes - _SIGMAS * math.sqrt(mistakes)) / len(surest)
+    return min(max((rate - own) / (1 - own), excess), excess / _EVERYWHERE)
 
-    def surest(left_out: float) -> slice:
-        return slice(
-            min(int(np.searchsorted(totals, left_out * len(totals), "right")), len(totals) - 1), None
-        )
 
-    def disputes(among: slice) -> tuple[float, float]:
-        """Their share, and its standard error."""
-        hits, total = in_order[among][is_disputed[among]], in_order[among].sum()
-        return float(hits.sum() / total), float(np.linalg.norm(hits) / total)
+def _surest(sureness: np.ndarray, rate: float) -> np.ndarray:
+    """The positions of the surest 40%, or of more where the error `rate` is low."""
+    left_out = int(len(sureness) * min(0.6, 2 * math.sqrt(rate)))
+    return np.argpartition(sureness, left_out)[left_out:]
 
-    sure = surest(0.75 * math.sqrt(doubt))
-    most, _ = disputes(sure)
 
-    def borne_out(errors: float) -> float:
-        share, error = disputes(surest(min(0.8, 3.5 * math.sqrt(errors))))
-        # Less sampling noise, and less the mistakes that a weak classifier makes even here.
-        certain = share - 1.5 * error - 1.5 * errors**2
-        # Training on a wrong label makes the network less sure, so the surest hold under half their share of them.
-        return max(0.0, min(most, 2.25 * certain))
+def _confused_among(given: Tensor, likeliest: Tensor) -> int:
+    """One more than the number of classes that a label's disputes are spread over, by how often two agree."""
+    is_disputed = given != likeliest
+    pairs = given[is_disputed].long() << 32 | likeliest[is_disputed]
+    counts = (x.unique(return_counts=True)[1] for x in (pairs, pairs >> 32))
+    same, possible = (float((n * (n - 1)).sum()) + 1 for n in counts)
+    return min(10, round(1 + possible / same))
 
-    # The disputes that noise does not explain are its real error rate, which an overconfident one understates.
-    # If most of the noise goes away once that is allowed for, it was those errors. They are counted without
-    # weights, or two samples of a rare class would decide.
-    mistakes = float(is_disputed.mean() - is_disputed[sure].mean())
-    rate = borne_out(doubt)
-    strict = borne_out(mistakes) if mistakes > max(doubt, _FEW_MISTAKES) else rate
-    return strict if strict < rate / 2 else rate
+
+def _exceeds(count: int, expected: float) -> bool:
+    """Beyond chance. The root of a count has a deviation of a half."""
+    return 2 * (math.sqrt(count) - math.sqrt(expected + 0.4)) > _SIGMAS
+
+
+@cache
+def _gaussian_logits(classes: int) -> tuple[Tensor, Tensor, Tensor]:
+    noise = torch.randn(2**14, classes, generator=keyed_generator("logits"))
+    first, second = F.pad(noise[:, 1:], (0, 1), value=-99).topk(2).values.T
+    return (first - noise[:, 0]).sort().values, noise[:, 0] - first, first - second
+
+
+def _sure_mistakes(errors: float, classes: int, rate: float) -> float:
+    """The error rate among the surest, of a classifier with this error rate whose logits have Gaussian noise."""
+    needed, lead, gap = (x.numpy() for x in _gaussian_logits(classes))
+    lead = lead + needed[min(len(needed) - 1, int((1 - errors) * len(needed)))]
+    sureness = np.where(lead > 0, lead, np.minimum(-lead, gap))
+    return float((lead[_surest(sureness, rate)] < 0).mean())
+
+
+def in_repeated_classes(disputes: Sequence[int], expected: Sequence[float]) -> int:
+    """How many labels are wrong in the rare classes that training repeats, as a balancing sampler does.
+
+    The network fits those so soon that they are never among its surest. They count if they outnumber the mistakes to
+    be expected both at the classes' own sizes and at equal ones, which is the order of each pair.
+    """
+    return disputes[1] if all(map(_exceeds, disputes, (1.5 * expected[0], expected[1]))) else 0
+
+
+def beyond_own_mistakes(score: Tensor, usual: float) -> Tensor:
+    """The flags, from each sample's worst margin. `usual` is the lead by which a right label is predicted.
+
+    Own mistakes thin out away from 0. There are wrong labels if most disputes lie far from it, or if more than a few
+    are as sure as a usual prediction. The flags then go as far down as a Gaussian of the others explains few of them.
+    """
+    values = np.sort(score.numpy())[::-1]
+    disputed, far, sure = (int((values > limit).sum()) for limit in (0, usual / 3, usual))
+    if _exceeds(far, 2 * (disputed - far)):
+        return most_suspect(score, far)
+    if not _exceeds(sure, _AS_SURE * disputed):
+        return most_suspect(score, 0)
+    centre, upper = np.quantile(values, [0.5, 0.75])
+    deviations = torch.tensor((values[:disputed] - centre) * 0.6745 / max(upper - centre, 1e-6))
+    is_likely = len(values) * torch.special.ndtr(-deviations) < _FALSE_FLAGS * torch.arange(1, disputed + 1)
+    return most_suspect(score, max([sure, *(is_likely.nonzero()[-1:, 0] + 1).tolist()]))

@@ -1,7 +1,7 @@
 """`LabelNoise`'s record of the labels that it has changed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class CorruptedLabels(NamedTuple):
     true: Tensor
     given: Tensor
     position: Tensor
-    """Which of the sample's labels it is, when there is one for each token or pixel. Otherwise 0."""
+    """Which of the sample's labels it is, where it has several. For a mask's region it is the true class."""
     loader: Tensor
     """Which training loader it came from, when there are several. Otherwise 0."""
 
@@ -36,10 +36,15 @@ _WAITING_LABELS = 2**18
 class NoiseState(FollowerState):
     num_classes: int | None = None
     corrupted: Tensor = field(default_factory=NO_ROWS.clone)
+    quantiles: Tensor | None = None
+    """Of real-valued targets. `corrupted` then holds the bits of their float64 values."""
 
 
-def as_columns(rows: Tensor) -> CorruptedLabels:
-    return CorruptedLabels(*rows.T[:-1].clone())
+def as_columns(state: NoiseState) -> CorruptedLabels:
+    found = CorruptedLabels(*state.corrupted.T[:-1].clone(memory_format=torch.contiguous_format))
+    if state.quantiles is None:
+        return found
+    return found._replace(true=found.true.view(torch.float64), given=found.given.view(torch.float64))
 
 
 def merged(blocks: Sequence[Tensor]) -> Tensor:
@@ -62,8 +67,7 @@ def moved(rows: Tensor, loader: int, positions: Integers, ids: Integers) -> Tens
 class NoiseRecord:
     """Keeps batches as they come, and compares them in bulk into `state.corrupted`."""
 
-    def __init__(self, counted: Callable[[Integers], NDArray[np.bool_]]) -> None:
-        self._counted = counted
+    def __init__(self) -> None:
         self._waiting: dict[tuple[int, int], list[tuple[Integers, ...]]] = defaultdict(list)
         self._size = 0
         self._counts = np.zeros(2)
@@ -76,8 +80,13 @@ class NoiseRecord:
         ids: Integers,
         true: Integers,
         given: Integers,
+        chances: int,
     ) -> None:
-        """`true` and `given` are (samples, labels of each). They are copied, as the module may edit its batch."""
+        """`true` and `given` are (samples, labels of each), of which `chances` could have been changed.
+
+        They are copied, as the module may edit its batch.
+        """
+        self._counts[1] += chances
         self._waiting[loader, true.shape[1]].append((indices, ids.copy(), true.copy(), given.copy()))
         self._size += max(true.size, 64)
         if self._size > max(_WAITING_LABELS, len(state.corrupted)):  # so the sorting stays in proportion
@@ -90,7 +99,7 @@ class NoiseRecord:
             rows, positions = np.nonzero(true != given)
             columns = indices[rows], true[rows, positions], given[rows, positions], positions
             blocks.append(torch.from_numpy(np.stack([*columns, np.full_like(rows, loader), ids[rows]], 1)))
-            self._counts += np.array([len(rows), np.count_nonzero(self._counted(true))])
+            self._counts[0] += len(rows)
         if blocks:
             state.corrupted = merged([state.corrupted, *blocks])
         self._waiting.clear()

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image
+from PIL import ImageDraw
+from PIL.Image import Image, fromarray
 from torch import Tensor
 
 from lightning_nnlab._methods.labels.issue_table import LabelIssues
@@ -33,22 +34,35 @@ def suspects(table: LabelIssues, data: dict[int, Any], positions: Tensor) -> cha
 
     `positions` has each row's place in its dataset.
     """
+    if table.region is not None and table.region.shape[1] > 4:  # a volume
+        return None
     images, captions = [], []
     with Snapshot(*data.values(), data=True), borrowed_rng("suspects"):
         for at in range(min(_SHOWN, int(table.score.isfinite().count_nonzero()))):
             dataset = data[next(iter(data)) if table.loader is None else int(table.loader[at])]
             if (image := _image(dataset, int(positions[at]))) is None:
                 return None
-            given, likely = (
-                _name(table.given_name, table.given, at),
-                _name(table.suggested_name, table.suggested, at),
-            )
             index = int(table.index[at]) if table.id is None else int(positions[at])
-            images.append(image)
-            captions.append(
-                [f"#{index}{'' if table.flagged[at] else ' unflagged'}", f"given {given}", f"likely {likely}"]
-            )
+            images.append(image if table.region is None else _outlined(image, table.region[at].tolist()))
+            captions.append([f"#{index}{'' if table.flagged[at] else ' unflagged'}", *_labels(table, at)])
     return charts.sheet(images, captions) if images else None
+
+
+def _labels(table: LabelIssues, at: int) -> list[str]:
+    if table.tag is not None:
+        return [_name(table.tag_name, table.tag, at), "is given" if table.given[at] else "is not given"]
+    if table.given.is_floating_point():
+        return [f"given {table.given[at]:.4g}", f"likely {table.suggested[at]:.4g}"]
+    given, likely = _name(table.given_name, table.given, at), _name(table.suggested_name, table.suggested, at)
+    return [f"given {given}", f"likely {likely}"]
+
+
+def _outlined(image: charts.Picture, region: list[int]) -> charts.Picture:
+    picture, (top, left, bottom, right) = fromarray(np.ascontiguousarray(image)), region[:4]
+    ImageDraw.Draw(picture).rectangle(
+        (left, top, right, bottom), outline="red", width=1 + max(picture.size) // 100
+    )
+    return np.asarray(picture)
 
 
 def _name(names: Sequence[str] | None, labels: Tensor, at: int) -> str:

@@ -27,6 +27,13 @@ class ClassProbabilities(NamedTuple):
         by_slot = offsets if self.classes is None else offsets[self.classes.long()]
         return ClassProbabilities(self.log_p.float() + by_slot, self.classes)
 
+    def likeliest(self) -> tuple[Tensor, Tensor]:
+        """That class, and its log-odds against the next."""
+        top, slots = self.log_p.topk(2)
+        return (slots if self.classes is None else self.classes.gather(1, slots))[:, 0].long(), top[
+            :, 0
+        ] - top[:, 1]
+
     def contest(self, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The given label's log-probability, its strongest rival's, and that rival."""
         log_p = self.log_p.float()
@@ -46,6 +53,12 @@ def chunks(rows: int, width: int) -> Iterator[slice]:
     """Runs of rows so short that temporary copies of them do not count."""
     step = max(1, _CHUNK // max(width, 1))
     return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def drawn(count: int, most: int) -> Tensor | slice:
+    """At `most` so many rows. Not a stride: labels often repeat with a period."""
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(count, (most,), generator=generator) if count > most else slice(None)
 
 
 def two_sided(logits: Tensor) -> Tensor:

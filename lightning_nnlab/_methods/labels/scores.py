@@ -62,26 +62,52 @@ def score_labels(logits: Tensor, labels: Tensor) -> LabelScores:
     return score_probabilities(predicted, labels)
 
 
-def score_probabilities(predicted: ClassProbabilities, labels: Tensor) -> LabelScores:
+def score_probabilities(
+    predicted: ClassProbabilities, labels: Tensor, fitted: Tensor | None = None
+) -> LabelScores:
+    """`fitted` says which labels the network now fits, if it has gone on training on them."""
     count = len(labels)
     score, sureness = (torch.empty(count, dtype=torch.float32) for _ in range(2))
-    rival, disputed = torch.empty_like(labels), torch.empty(count, dtype=torch.bool)
+    rival, likeliest = torch.empty_like(labels), torch.empty_like(labels)
     if not count:
-        return LabelScores(score, rival, disputed, math.nan)
-    model = class_model.fit(predicted, labels)
+        return LabelScores(score, rival, torch.empty(0, dtype=torch.bool), math.nan)
+    model, doubt = class_model.fit(predicted, labels), 0.0
     for at in chunks(*predicted.log_p.shape):
         part, given = predicted.rows(at), labels[at].long()
         blind, informed = model.evidence(part, given)
         own, other, rival[at] = informed.contest(given)
         score[at] = other - own
-        best, slots = blind.max(1, keepdim=True)
-        disputed[at] = slots[:, 0] != (given if part.classes is None else 0)
-        sureness[at] = best[:, 0] - blind.scatter_(1, slots, -math.inf).amax(1)
-    weights = torch.ones(1).expand(count) if model.weights is None else model.weights.index_select(0, labels)
-    is_too_weak = model.doubt > noise_rate.MOST_DOUBT
-    rate = math.nan if is_too_weak else noise_rate.estimate(disputed, sureness, weights)
-    flagged = torch.zeros(count, dtype=torch.bool)
-    if rate > 0:
-        flagged = noise_rate.most_suspect(score, weights, rate)
+        likeliest[at], sureness[at] = blind.likeliest()
+        doubt += float(sureness[at].neg().sigmoid_().sum()) / count
+        if (
+            model.is_uneven
+        ):  # a rare class's Gaussian takes in the fringe of a common one, so the network must agree
+            predicts, sureness[at] = part.shifted(model.lost_prior).likeliest()
+            likeliest[at] = predicts.where(likeliest[at] != given, given)
+    # The samples of a rare class that the network seldom predicts are all close calls.
+    suspect = int((score > (math.log(10) if model.is_uneven else 0)).count_nonzero()) / count
+    rate = noise_rate.estimate(labels, noise_rate.Predictions(likeliest, sureness, doubt), suspect, fitted)
+    if model.doubt > noise_rate.MOST_DOUBT or math.isnan(rate):
+        flagged, rate = torch.zeros(count, dtype=torch.bool), math.nan
+    else:
+        flagged = noise_rate.most_suspect(
+            score, max(round(rate * count), _repeated(model, predicted, labels))
+        )
         rate = int(flagged.count_nonzero()) / count
     return LabelScores(score, torch.where(score > 0, rival, labels), flagged, rate)
+
+
+def _repeated(model: class_model.ClassModel, predicted: ClassProbabilities, labels: Tensor) -> int:
+    """The wrong labels in classes that training has shown at least four times as often as their sizes would."""
+    is_repeated = model.lost_prior < model.lost_prior.max() - math.log(4)
+    if model.gaussians is None or not is_repeated.any():
+        return 0
+    disputes, mistakes = [0, 0], 0.0
+    for at in chunks(*predicted.log_p.shape):
+        density, is_rare = model.gaussians.log_density(predicted.log_p[at]), is_repeated[labels[at].long()]
+        likeliest, sureness = ClassProbabilities(density + model.gaussians.log_sizes, None).likeliest()
+        mistakes += float(sureness[~is_repeated[likeliest]].neg().sigmoid_().sum())
+        for number, guess in enumerate((likeliest, density.argmax(1))):
+            disputes[number] += int((is_rare & ~is_repeated[guess]).count_nonzero())
+    rare = int(is_repeated[labels.long()].count_nonzero())
+    return noise_rate.in_repeated_classes(disputes, (mistakes, model.doubt * rare))

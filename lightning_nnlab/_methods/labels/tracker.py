@@ -9,7 +9,9 @@ from torch import Tensor
 
 from lightning_nnlab._methods.labels import probabilities
 from lightning_nnlab._methods.labels.epoch_buffer import EpochBuffer, Table, is_among, passes, shorten, take
-from lightning_nnlab._methods.labels.scores import LabelScores, score_probabilities
+from lightning_nnlab._methods.labels.scores import LabelScores
+from lightning_nnlab._methods.labels.tasks import TASKS, Task
+from lightning_nnlab._torch.checks import check_choice
 
 _POWER = 8  # an epoch whose separation is a tenth lower counts 0.43 times as much
 _FIRST_VISIT = 0.3
@@ -73,6 +75,9 @@ class SampleTracker:
     Args:
         expected_samples: With 13 to 256 classes, every class's probability is kept only while they fit in 50 MB.
             Say how many samples there are, and a first epoch of millions does not exceed that either.
+        task: The kind of label, with the shapes of the logits and the labels: `"classes"` (n, k) and (n,);
+            `"tokens"` (n, length, k) and (n, length); `"pixels"` (n, k, h, w) and (n, h, w); `"tags"` (n, k) and
+            (n, k) of 0 and 1; `"regression"` (n,) or (n, columns) for both.
 
     >>> true, generator = torch.arange(300) % 3, torch.Generator().manual_seed(0)
     >>> given = torch.where(torch.arange(300) < 30, (true + 1) % 3, true)
@@ -85,12 +90,14 @@ class SampleTracker:
     (True, 1.0)
     """
 
-    def __init__(self, expected_samples: int = 0) -> None:
-        self.visits = EpochBuffer(expected_samples)
+    def __init__(self, expected_samples: int = 0, task: str = "classes") -> None:
+        self.visits = EpochBuffer(expected_samples, check_choice("task", task, tuple(TASKS)))
         """What has been seen since the last `end_epoch`."""
         self.epochs = 0
         self.replacements = 0
         """In how many epochs in a row so many labels changed that the histories had to start again."""
+        self.labels_move = False
+        """Whether augmentation moves the masks, so that an edit to one cannot be noticed."""
         self._table: Table = {"ids": torch.empty(0, dtype=torch.int64)}
         self._noise_rate = math.nan
         self._disputed = 1.0
@@ -101,8 +108,25 @@ class SampleTracker:
         """Every sample seen up to the last `end_epoch`, ascending."""
         return self._table["ids"]
 
+    @property
+    def task(self) -> type[Task]:
+        return TASKS[self.visits.task]
+
+    def switch_to(self, task: str) -> None:
+        """Start again, if the labels are now of another kind."""
+        if task != self.visits.task:
+            self.visits = EpochBuffer(self.visits.expected_samples, task)
+            self.forget()
+
     def update(
-        self, ids: Tensor, logits: Tensor, labels: Tensor, marks: Tensor | None = None, time: int = 0
+        self,
+        ids: Tensor,
+        logits: Tensor,
+        labels: Tensor,
+        marks: Tensor | None = None,
+        time: int = 0,
+        *,
+        inputs: Tensor | None = None,
     ) -> None:
         """Note one batch. It never waits for the device.
 
@@ -112,18 +136,34 @@ class SampleTracker:
             labels: `(n,)` class indices. Any other value, such as -100, is skipped.
             marks: `(n,)` booleans to get back from `column("marks")`. They affect nothing.
             time: The step, by which the batches of several processes are put in order.
+            inputs: For regression, `(n, features)`, from which it learns where the noise is larger.
         """
+        if self.visits.task != "classes":
+            batch = self.task.of(labels, inputs)
+            if (
+                batch is None
+                or (outputs := batch.outputs(logits.detach(), False)) is None
+                or len(ids) != len(labels)
+            ):
+                shapes = (f"{x.dtype} {tuple(x.shape)}" for x in (ids, logits, labels))
+                raise ValueError(
+                    f"ids, logits and labels do not fit task={self.task.name!r}: {', '.join(shapes)}"
+                )
+            batch.record(self.visits, ids.cpu(), outputs, marks, time)
+            return
         logits, labels = probabilities.check_batch(logits, labels)
         if ids.shape != labels.shape or ids.is_floating_point():
             raise ValueError(f"ids must be {len(labels)} integers, got {ids.dtype} {tuple(ids.shape)}")
         self.visits.add(ids, logits.clone(), labels, marks, time)
 
-    def end_epoch(self, epoch: int | None = None, fair: Tensor | None = None) -> EpochSummary | None:
+    def end_epoch(
+        self, epoch: int | None = None, fair: Tensor | None = None, *, trains: bool = True
+    ) -> EpochSummary | None:
         """Take in the batches since the last call, and judge the labels again. `None` if there were none.
 
         A sample counts once in an epoch, so a sampler's padding is left out. An epoch in which most samples came
         several times counts as several. If some samples were kept for being suspect, `fair` lists the others:
-        only they and this epoch's are judged again.
+        only they and this epoch's are judged again. `trains` is false for held-out samples.
         """
         seen = self.visits.drain()
         if not seen:
@@ -131,13 +171,14 @@ class SampleTracker:
         if self._classes != self.visits.classes:  # a new head: the old predictions cannot be compared
             self._classes = self.visits.classes
             self.forget()
+        worth = self.task.prepare(seen)
         for order in passes(seen["ids"]):
-            summary = self._absorb(seen, order, self.epochs if epoch is None else epoch)
+            summary = self._absorb(seen, order, self.epochs if epoch is None else epoch, worth)
         judged = None if fair is None else is_among(self.ids, torch.cat([fair, seen["ids"]]))
         del seen, order
         self.epochs += 1
         self.visits.expected_samples = max(self.visits.expected_samples, len(self.ids))
-        self._judge(slice(None) if judged is None else judged)
+        self._judge(slice(None) if judged is None else judged, trains)
         return summary._replace(noise_rate=self._noise_rate)
 
     def keep(self, ids: Tensor) -> None:
@@ -149,6 +190,7 @@ class SampleTracker:
     def forget(self) -> None:
         """Drop every history, as when the ids have come to mean other samples. The epoch in progress stays."""
         self._table, self._noise_rate, self._disputed = {"ids": self.ids[:0].clone()}, math.nan, 1.0
+        self.labels_move = False
 
     def scores(self, ids: Tensor | None = None) -> LabelScores:
         """The verdict on `ids`, by default on `self.ids`. A sample never seen has score NaN and suggestion -1."""
@@ -166,6 +208,23 @@ class SampleTracker:
     def column(self, name: str, ids: Tensor | None = None) -> Tensor:
         """The latest `"labels"`, `"score"`, `"flagged"`, `"correct"` or `"marks"`: -1, NaN or False if none."""
         return self._columns(ids, **{name: {"labels": -1, "score": math.nan}.get(name, False)})[0]
+
+    def described(self, ids: Tensor | None = None) -> Table:
+        """The given and the suggested label of `ids`, and where in the sample those are. -1 or NaN if never seen."""
+        table = self._table
+        if not len(self.ids):
+            return dict.fromkeys(("given", "suggested"), self.column("labels", ids).long())
+        columns = self.task.columns(table, self._classes)
+        if self.labels_move:
+            del columns["region"]
+        if ids is None:
+            return columns
+        rows = self._rows(ids)
+        unknown = (self.ids[rows] != ids).nonzero()[:, 0]
+        return {
+            name: x[rows].index_fill_(0, unknown, math.nan if x.is_floating_point() else -1)
+            for name, x in columns.items()
+        }
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and numbers, including the epoch in progress. As with a module, they are not copies."""
@@ -202,7 +261,10 @@ class SampleTracker:
         before = self.column("labels", ids)
         known = before >= 0
         changed = known & (before != labels)
-        replaced = changed.count_nonzero() > _REPLACED * known.count_nonzero()
+        replaced = bool(changed.count_nonzero() > _REPLACED * known.count_nonzero())
+        if self.labels_move or (replaced and self.task.may_move):
+            self.labels_move, replaced = True, False
+            changed.zero_()
         self.replacements = self.replacements + 1 if replaced else 0
         if replaced:
             self.forget()
@@ -210,7 +272,7 @@ class SampleTracker:
         table = self._table
         if "log_p" not in table:
             table |= {name: torch.empty(0, dtype=dtype) for name, dtype in _COLUMNS.items()}
-            table |= {name: seen[name][:0].clone() for name in ("log_p", "classes") if name in seen}
+            table |= {name: seen[name][:0].clone() for name in _own(seen)}
         count = len(self.ids) + len(ids) - int(known.count_nonzero())
         if "classes" in seen or "classes" in table or not probabilities.fits_whole(count, self._classes):
             shorten(table)
@@ -229,7 +291,7 @@ class SampleTracker:
             table["labels"][rows[at]] = labels[at]
         return rows
 
-    def _absorb(self, seen: Table, order: Tensor, epoch: int) -> EpochSummary:
+    def _absorb(self, seen: Table, order: Tensor, epoch: int, worth: float) -> EpochSummary:
         """Take in one visit to each of the samples at `order`, whose ids ascend."""
         rows, table = self._admit(seen, order), self._table
         parts = list(probabilities.chunks(len(rows), 4 * seen["log_p"].shape[1]))
@@ -243,18 +305,21 @@ class SampleTracker:
             own, other, _ = take(table, here)[0].contest(labels)
             disputed[at] = other > own
         visits = table["visits"][rows]
-        weights = _weights(visits, correct, disputed & (visits > 0), arrival=self.epochs > 0)
+        disputed = table["flagged"][rows] if self.task.doubted == "flagged" else disputed
+        weights = worth * _weights(visits, correct, disputed & (visits > 0), arrival=self.epochs > 0)
         for at in parts:
             here, weight = rows[at], weights[visits[at]]
             # Nothing says how good a first visit was, until the second.
             before = torch.maximum(table["weight"][here], _FIRST_VISIT * weight * (visits[at] == 1))
             table["weight"][here] = before + weight
-            old, new = take(table, here)[0], take(seen, order[at])[0]
-            if old.classes is not None and new.classes is not None:
-                old = old._replace(classes=torch.where(visits[at, None] == 0, new.classes, old.classes))
-            table["log_p"][here], classes = probabilities.mixed(old, new, weight / (before + weight))
-            if classes is not None:
-                table["classes"][here] = classes
+            own_columns = ["labels", *_own(seen)]
+            so_far, latest = (
+                {name: x[name][y] for name in own_columns} for x, y in ((table, here), (seen, order[at]))
+            )
+            for name, column in self.task.blend(
+                so_far, latest, weight / (before + weight), visits[at] == 0, self._classes
+            ).items():
+                table[name][here] = column
             learned = table["first_learned"][here]
             learned.masked_fill_(correct[at] & (learned < 0), min(epoch, 2**15 - 1))
             table["first_learned"][here] = learned
@@ -270,17 +335,28 @@ class SampleTracker:
         forgot = int(forgotten.count_nonzero()) / len(rows)
         return EpochSummary(math.nan, memorized, accuracy - matters * memorized, forgot)
 
-    def _judge(self, rows: Tensor | slice) -> None:
+    def _judge(self, rows: Tensor | slice, trains: bool) -> None:
         table = self._table
-        verdict = score_probabilities(*take(table, rows))
-        before, self._disputed = self._disputed, int((verdict.score > 0).count_nonzero()) / len(verdict.score)
+        verdict = self.task.judge(
+            {name: table[name][rows] for name in ("labels", "correct", *_own(table))}, self._classes
+        )
         for name in ("score", "suggested", "flagged"):
             table[name][rows] = getattr(verdict, name)
         self._noise_rate = verdict.noise_rate
+        before, self._disputed = self._disputed, int((verdict.score > 0).count_nonzero()) / len(verdict.score)
         # A network that is still shedding mistakes fast, and has more to shed, makes confident ones too.
-        if before - self._disputed > _STILL_LEARNING and self._disputed > 1.2 * verdict.noise_rate > 0:
+        if (
+            trains
+            and before - self._disputed > _STILL_LEARNING
+            and self._disputed > 1.2 * verdict.noise_rate > 0
+        ):
             self._noise_rate = math.nan
             table["flagged"][rows] = False
+
+
+def _own(table: Table) -> list[str]:
+    """The columns that are the task's."""
+    return [name for name in table if name not in _COLUMNS and name != "ids"]
 
 
 def _weights(visits: Tensor, correct: Tensor, disputed: Tensor, *, arrival: bool) -> Tensor:

@@ -38,7 +38,10 @@ class Frozen:
 def test_the_labels_are_found_and_replaced_in_a_copy(batch, target, path):
     assert batch_fields.find_labels(batch, target, [INDEX.numpy()]) == path
     edited = batch_fields.write(batch, path, np.array([0, 0, 0]))
-    assert [batch_fields.class_labels(x, path).tolist() for x in (batch, edited)] == [[1, 0, 1], [0, 0, 0]]
+    assert [batch_fields.labels_at(x, path).flatten().tolist() for x in (batch, edited)] == [
+        [1, 0, 1],
+        [0, 0, 0],
+    ]
     old, new = (batch_fields.read(x, path) for x in (batch, edited))
     assert (type(edited), type(new)) == (type(batch), type(old))
     assert getattr(new, "dtype", None) == getattr(old, "dtype", None)
@@ -49,14 +52,8 @@ def test_two_candidates_are_refused_with_both_remedies():
         batch_fields.find_labels({"image": X, "a": Y, "b": 1 - Y}, None)
 
 
-@pytest.mark.parametrize(
-    ("labels", "error"),
-    [
-        (torch.tensor([0.5, 1.5]), batch_fields.RealTargets),
-        (torch.tensor([[0.3, 0.7], [1.0, 0.0]]), batch_fields.OtherLabels),
-        (torch.tensor([[1.0, 1.0], [0.0, 0.0]]), batch_fields.OtherLabels),
-    ],
-)
-def test_other_kinds_of_target_are_told_apart(labels, error):
-    with pytest.raises(error):
-        batch_fields.class_labels((X, labels), (1,))
+def test_a_mask_is_the_label_of_last_resort():
+    masks = torch.zeros(3, 4, 4, dtype=torch.int64)
+    batch = {"image": X, "mask": masks, "index": INDEX}
+    assert batch_fields.find_labels(batch, None, [INDEX.numpy()]) == ("mask",)
+    assert batch_fields.find_labels({"image": X, "mask": masks, "kind": Y}, None) == ("kind",)

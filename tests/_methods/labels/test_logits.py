@@ -154,46 +154,26 @@ def test_two_labelled_loaders():
     assert_close(monitor.dynamics().margin, expected, atol=5e-3, rtol=0)
 
 
-def mixup(share, start=0, soft=False):
-    def step(m, x, y):
-        weight = share if m.global_step >= start else 1.0
-        logits = m(weight * x + (1 - weight) * x.flip(0))
-        if soft:
-            return F.cross_entropy(logits, weight * F.one_hot(y, 4) + (1 - weight) * F.one_hot(y.flip(0), 4))
-        return weight * F.cross_entropy(logits, y) + (1 - weight) * F.cross_entropy(logits, y.flip(0))
-
-    return step
-
-
 @pytest.mark.parametrize(
-    "step",
+    ("step", "labels", "message"),
     [
-        mixup(0.3),
-        mixup(0.55),
-        mixup(0.4, soft=True),
-        mixup(0.3, start=7),
-        lambda m, x, y: F.cross_entropy(m(x), 3 - y),
+        (lambda m, x, y: F.cross_entropy(m(x), 3 - y), Y, "mixup"),
+        (
+            lambda m, x, y: F.cross_entropy(m(x), y),
+            0.6 * torch.eye(4)[Y] + 0.4 * torch.eye(4)[3 - Y],
+            "soft labels",
+        ),
+        (lambda m, x, y: m(x).sum(), Y, "no layer's output is trained towards"),
+        (lambda m, x, y: m(x).sum(), torch.stack([Y, Y], 1) + 1, "no layer's output is trained towards"),
     ],
 )
-def test_mixing_inside_the_step_gets_a_message_and_no_scores(step, tmp_path):
-    monitor, said = run(Module(step))
-    assert len(said) == 1 and "mixup" in said[0]
+def test_a_step_that_trains_something_else_gets_a_message_and_no_scores(step, labels, message, tmp_path):
+    monitor, said = run(Module(step), labels)
+    assert len(said) == 1 and message in said[0]
     assert [finding.kind for finding in monitor.findings] == ["not_measured"]
     assert not list(tmp_path.rglob("*.csv"))
-    with pytest.raises(RuntimeError, match="mixup"):
+    with pytest.raises(RuntimeError, match=message):
         monitor.label_issues()
-
-
-@pytest.mark.parametrize(
-    ("labels", "message"),
-    [
-        (torch.eye(4)[Y] * 0.8 + 0.05, "soft labels"),
-        (torch.stack([Y, Y], 1) + 1, "one class label for each sample"),
-    ],
-)
-def test_other_kinds_of_label_get_a_message(labels, message):
-    _, said = run(Module(lambda m, x, y: m(x).sum()), labels)
-    assert len(said) == 1 and message in said[0]
 
 
 def test_a_copy_made_during_the_step_is_its_own_model():

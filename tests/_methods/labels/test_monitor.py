@@ -180,7 +180,7 @@ def test_many_disputes_without_flags_are_no_clean_bill():
     trainer = kit.fit(monitor, model=model, data=data, max_epochs=6)
     assert kinds(monitor) == ["inconclusive"] and kit.last(trainer, "memorization/noise_rate") < 0.01
     share = (monitor.label_issues().score > 0).float().mean()
-    assert f"disputes {share:.0%} of them" in monitor.findings[0].evidence
+    assert f"disputes {share:.1%} of them" in monitor.findings[0].evidence
 
 
 def test_the_signal_stops_a_fit_and_picks_a_checkpoint_before_memorisation():

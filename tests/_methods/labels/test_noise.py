@@ -225,6 +225,58 @@ def test_token_labels_with_ignored_positions():
     assert noise.corrupted().position.tolist() == [0, 2] * 48
 
 
+def corrupted(labels, rate, **arguments):
+    """The labels that training sees, and the callback."""
+    data, noise = (
+        [(torch.tensor([float(at), 0.5]), y) for at, y in enumerate(labels)],
+        LabelNoise(rate, **arguments),
+    )
+    batches = run(DataLoader(data, 50), noise, epochs=2).batches
+    first, second = torch.cat([y for _, y in batches]).chunk(2)
+    torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
+    assert first.dtype == labels.dtype
+    return first, noise
+
+
+def test_a_masks_pixels_of_one_class_are_redrawn_together():
+    masks = torch.randint(3, (400, 4, 4), generator=torch.Generator().manual_seed(0))
+    masks[:, 0, 0] = 255
+    given, noise = corrupted(masks, 0.2, num_classes=5, ignore_index=255)
+    record, expected = noise.corrupted(), masks.clone()
+    for index, true, new in zip(record.index, record.true, record.given, strict=True):
+        expected[index][masks[index] == true] = new
+    assert torch.equal(given, expected) and len(record.index) == pytest.approx(0.2 * 1200, abs=45)
+    assert torch.equal(corrupted(masks.flip(2), 0.2, num_classes=5, ignore_index=255)[0], given.flip(2))
+    each_alone = corrupted(masks, 0.2, num_classes=5, ignore_index=255, regions=False)[0]
+    assert torch.equal(each_alone, corrupt_labels(masks, 0.2, 5, ignore_index=255))
+    with pytest.raises(ValueError, match="below num_classes=5, got 255"):
+        corrupted(masks, 0.2, num_classes=5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool])
+def test_a_set_of_tags_loses_or_gains_one(dtype):
+    tags = (torch.rand(600, 20, generator=torch.Generator().manual_seed(0)) < 0.2).to(dtype)
+    given, noise = corrupted(tags, 0.3)
+    record = noise.corrupted()
+    assert torch.equal((given != tags).nonzero(), torch.stack([record.index, record.position], 1))
+    assert len(record.index.unique()) == len(record.index) == pytest.approx(180, abs=35)
+    assert record.given.float().mean() == pytest.approx(0.5, abs=0.12) and len(record.position.unique()) == 20
+
+
+def test_a_real_number_gets_a_value_from_elsewhere_in_its_range():
+    values = torch.randn(600, 2, generator=torch.Generator().manual_seed(0)).exp() * torch.tensor([1, 1000])
+    values[:50, 0] = torch.nan
+    given, noise = corrupted(values, 0.3)
+    record = noise.corrupted()
+    assert len(record.index) == int(((given - values).abs() > 0).sum()) == pytest.approx(345, abs=50)
+    assert given[:50, 0].isnan().all() and torch.equal(
+        record.true.float(), values[record.index, record.position]
+    )
+    assert torch.equal(record.given.float(), given[record.index, record.position])
+    true, new = ((values[:, record.position] < x).float().mean(0) for x in (record.true, record.given))
+    assert (true - new).abs().min() > 0.2 and given[:, 1].min() >= values[:, 1].min()
+
+
 def test_the_number_of_classes():
     class Named(list):
         classes = tuple("abcdefg")
@@ -280,9 +332,11 @@ def by_label(batch):
         (DataLoader(samples(), 8, collate_fn=mixup), {}, "soft labels"),
         (DataLoader(samples(), 8, collate_fn=mixup), {"num_classes": 4}, "soft labels"),
         (DataLoader(samples(lambda x, y: (x, F.one_hot(torch.tensor(y), 4))), 8), {}, "one-hot"),
-        (DataLoader(samples(lambda x, y: (x, y / 3)), 8), {}, "real numbers"),
+        (DataLoader(samples(lambda x, y: (x, y / 3)), 8), {"num_classes": 4}, "real numbers"),
+        (DataLoader(samples(lambda x, y: (x, y / 3)), 8), {"kind": "pair"}, "kind= is for class labels"),
+        (DataLoader(Streamed(samples(lambda x, y: {"y": y / 3, "id": 1})), 8), {}, "in an indexed dataset"),
         (DataLoader(samples(lambda x, y: (x, y, y)), 8), {}, "target=1 or target=2"),
-        (DataLoader(samples(lambda x, y: x), 8), {}, "found no class labels"),
+        (DataLoader(samples(lambda x, y: x), 8), {}, "found no labels"),
         (DataLoader(samples(), 8), {"target": "label"}, r"target='label' is not in the batch.*1: \(8,\)"),
         (DataLoader(samples(), 8), {"sample_id": 0}, "sample_id=0 is not a field of ids"),
         (DataLoader(samples(), 8, collate_fn=by_label), {}, "collate_fn reorders them"),
