@@ -14,6 +14,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from benchmarks.nights import MINILM, read_texts
+from lightning_nnlab._methods.labels.extra_pass import is_due
 from lightning_nnlab.data.images import augment
 from lightning_nnlab.functional import corrupt_labels
 from lightning_nnlab.models.networks import mlp, reference_resnet
@@ -38,6 +39,10 @@ class Row(NamedTuple):
     """Whether classes are drawn equally often, as by `WeightedRandomSampler`."""
     has_control: bool = True
     """False where its clean run would be that of the row above."""
+    mixes: bool = False
+    """Whether each batch gets mixup, so that only the monitor's extra passes are scored."""
+    held_out: bool = False
+    """Whether the network trains on half of the rows, and only the other half is scored."""
 
 
 class Photos(nn.Module):
@@ -103,6 +108,13 @@ def news(count, planted, paths, seed):
     return x, true, corrupt_labels(true, planted, seed=seed) if planted else given
 
 
+def agreed_news(paths, seed):
+    """AG News's own labels have errors. These are the rows on which the annotators' vote confirms them."""
+    x, true, given = read_texts(paths.news)[0]
+    rows = (true == given).nonzero()[:4000, 0]
+    return x[rows], true[rows], true[rows]
+
+
 @cache
 def read_fashion(folder):
     def read(name, header):
@@ -112,8 +124,8 @@ def read_fashion(folder):
     return images, read("train-labels-idx1-ubyte.gz", 8).long()
 
 
-def fashion(paths, seed):
-    images, true = (column[:10_000] for column in read_fashion(paths.fashion))
+def fashion(count, paths, seed):
+    images, true = (column[:count] for column in read_fashion(paths.fashion))
     return images / 90 - 0.8, true, corrupt_labels(true, 0.2, seed=seed)
 
 
@@ -152,6 +164,19 @@ def digits(paths, seed):
     return torch.tensor(data.images).float()[rows, None] / 8 - 1, true, corrupt_labels(true, 0.1, seed=seed)
 
 
+def three_digits(paths, seed):
+    """1,000 classes: three digits side by side. A fifth of the labels have one digit wrong."""
+    data, generator = load_digits(), torch.Generator().manual_seed(seed)
+    rows = torch.randint(len(data.target), (20_000, 3), generator=generator)
+    x, true = torch.tensor(data.data).float()[rows].flatten(1) / 8 - 1, torch.tensor(data.target)[rows]
+    place = F.one_hot(torch.randint(3, (len(x),), generator=generator), 3)
+    shift = torch.randint(1, 10, (len(x), 1), generator=generator) * (
+        torch.rand(len(x), 1, generator=generator) < 0.2
+    )
+    return x, *((y * torch.tensor([100, 10, 1])).sum(1) for y in (true, (true + place * shift) % 10))
+
+
+FASHION = perceptron([256, 256])
 TEXT, SMALL = Recipe(Texts, 1e-4, 32, 0.01), perceptron([128], batch_size=64)
 ROWS = {
     "reference": Row(partial(cifar, 20_000, "random1"), resnet(2), 12),
@@ -162,7 +187,13 @@ ROWS = {
     "pretrained_small": Row(partial(cifar, 1800, "random1"), pretrained(48), 6),
     "text": Row(partial(news, 4000, 0), TEXT, 4),
     "text_one_epoch": Row(partial(news, 640, 0.1), TEXT, 1),
-    "fashion": Row(fashion, perceptron([256, 256]), 20),
+    "text_agreed": Row(agreed_news, TEXT, 4),
+    "fashion": Row(partial(fashion, 10_000), FASHION, 20),
+    "fashion_long": Row(partial(fashion, 10_000), FASHION, 60),
+    "fashion_one_epoch": Row(partial(fashion, 30_000), FASHION, 1),
+    "fashion_mixup": Row(partial(fashion, 10_000), FASHION, 20, mixes=True),
+    "fashion_validation": Row(partial(fashion, 20_000), FASHION, 20, held_out=True),
+    "thousand_classes": Row(three_digits, perceptron([128], 3e-3), 12),
     "long_tail": Row(long_tail, perceptron([128]), 10),
     "bags": Row(bags, perceptron([128]), 8),
     "bags_balanced": Row(bags, perceptron([128]), 8, balanced=True),
@@ -175,9 +206,9 @@ ROWS = {
 
 
 def train(row, x, labels, classes, seed):
-    """The network, and each step's epoch, samples and logits."""
+    """The network, and the epoch, samples and logits of each step and of each of the monitor's extra passes."""
     torch.manual_seed(seed)
-    recipe, steps = row.recipe, []
+    recipe, steps, passed = row.recipe, [], 0
     net = recipe.network(x, classes).train()
     kind = partial(torch.optim.SGD, momentum=0.9, nesterov=True) if recipe.sgd else torch.optim.AdamW
     optimizer = kind(net.parameters(), recipe.lr, weight_decay=recipe.decay, fused=True)
@@ -190,11 +221,20 @@ def train(row, x, labels, classes, seed):
         order = torch.multinomial(weights, len(x), True) if row.balanced else torch.randperm(len(x))
         for ids in order.tensor_split(total // row.epochs):
             optimizer.zero_grad()
-            F.cross_entropy(logits := net(x[ids]), labels[ids]).backward()
+            share = float(torch.distributions.Beta(0.8, 0.8).sample()) if row.mixes else 1.0
+            logits = net(share * x[ids] + (1 - share) * x[ids.flip(0)] if row.mixes else x[ids])
+            F.cross_entropy(logits, labels[ids.flip(0)]).lerp(
+                F.cross_entropy(logits, labels[ids]), share
+            ).backward()
             optimizer.step()
             if schedule:
                 schedule.step()
-            steps.append((epoch, ids.clone(), logits.detach()))
+            steps += [] if row.mixes else [(epoch, ids.clone(), logits.detach())]
+        is_last = epoch + 1 == row.epochs
+        if row.epochs == 1 or (row.mixes and (is_last or is_due(epoch + 1, row.epochs, passed))):
+            passed = epoch + 1
+            steps.append((epoch + 0.5, torch.arange(len(x)), predict(net.eval(), x)))
+            net.train()
     return net.eval(), steps
 
 

@@ -7,7 +7,9 @@ text rows need timm and transformers. `--cleanlab` needs that package, and train
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 from sklearn.metrics import average_precision_score, precision_recall_curve
@@ -15,7 +17,7 @@ from sklearn.model_selection import StratifiedKFold
 
 from benchmarks._cifar import spread
 from benchmarks.label_rows import ROWS, predict, train
-from lightning_nnlab._methods.labels import label_findings
+from lightning_nnlab._methods.labels import label_findings, probabilities
 from lightning_nnlab.functional import SampleTracker
 
 
@@ -25,13 +27,13 @@ def kept(path, compute):
     return torch.load(path)
 
 
-def replay(steps, labels):
+def replay(steps, labels, trains=True):
     """The tracker after these steps, and the kinds of its findings."""
     tracker = SampleTracker()
-    for epoch in range(steps[-1][0] + 1):
+    for epoch in dict.fromkeys(step[0] for step in steps):
         for _, ids, logits in (step for step in steps if step[0] == epoch):
             tracker.update(ids, logits, labels[ids])
-        summary = tracker.end_epoch()
+        summary = tracker.end_epoch(trains=trains)
     return tracker, kinds_of(tracker, summary)
 
 
@@ -59,8 +61,12 @@ def figures(name, seed, is_clean, paths):
         return None
     labels, classes = true if is_clean else given, int(true.max()) + 1
     stem = paths.folder / f"{name}_{'clean' if is_clean else 'noisy'}_{seed}"
-    steps = kept(stem.with_suffix(".pt"), lambda: train(row, x, labels, classes, seed)[1])
-    tracker, kinds = replay(steps, labels)
+    if row.held_out:  # the network trains on the given labels in either case
+        (x, held), (taught, _), (_, labels), (_, true) = (y.chunk(2) for y in (x, given, labels, true))
+        steps = [(0, torch.arange(len(held)), predict(train(row, x, taught, classes, seed)[0], held))]
+    else:
+        steps = kept(stem.with_suffix(".pt"), lambda: train(row, x, labels, classes, seed)[1])
+    tracker, kinds = replay(steps, labels, not row.held_out)
     ids, wrong = torch.arange(len(labels)), labels != true
     score, _, flagged, _ = tracker.scores(ids)
     found = {kind: kind in kinds for kind in ("wrong_labels", "inconclusive")}
@@ -77,11 +83,17 @@ def figures(name, seed, is_clean, paths):
         "Average precision": average_precision_score(wrong, score),
         "Of the mean margin": average_precision_score(wrong, margin),
     }
+    if classes > 256:
+        with mock.patch.object(probabilities, "fits_whole", lambda *_: True):
+            found["With every class kept"] = average_precision_score(
+                wrong, replay(steps, labels)[0].scores(ids).score
+            )
     if paths.cleanlab:
         from cleanlab.filter import find_label_issues
         from cleanlab.rank import get_label_quality_scores
 
-        logits = kept(stem.with_suffix(".folds"), lambda: out_of_fold(row, x, labels, classes, seed))
+        folds = partial(out_of_fold, row, x, labels, classes, seed)
+        logits = steps[0][2] if row.held_out else kept(stem.with_suffix(".folds"), folds)
         held_out = labels.numpy(), logits.double().softmax(1).numpy()
         found["cleanlab's"] = average_precision_score(wrong, -get_label_quality_scores(*held_out))
         found["cleanlab's F1"] = f1(torch.tensor(find_label_issues(*held_out, n_jobs=1)), wrong)
@@ -109,12 +121,12 @@ def main():
     paths.folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     for is_clean in (False, True):
-        heading = "Clean labels" if is_clean else "Wrong labels"
+        heading, columns = "Clean labels" if is_clean else "Wrong labels", []
         for name in paths.rows:
             if runs := list(filter(None, (figures(name, seed, is_clean, paths) for seed in paths.seeds))):
-                if heading:
-                    print(f"\n| {heading} | {' | '.join(runs[0])} |")
-                cells, heading = (cell([run[column] for run in runs], is_clean) for column in runs[0]), ""
+                if list(runs[0]) != columns:
+                    print(f"\n| {heading} | {' | '.join(columns := list(runs[0]))} |")
+                cells = (cell([run[column] for run in runs], is_clean) for column in columns)
                 print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

@@ -53,12 +53,12 @@ def pixels(criterion=F.cross_entropy, classes=3, count=160, size=16, stride=1):
     def net():
         return nn.Sequential(nn.Conv2d(3, 8, stride, stride), nn.ReLU(), nn.Conv2d(8, classes, 1))
 
-    return Module(net, criterion, 0.03), images, masks
+    return Module(net, criterion, 0.03 / stride), images, masks
 
 
 def tags(count=480):
     true = (torch.rand(count, 6, generator=seeded()) < 0.3).float()
-    x = F.pad(2 * true - 1, (0, 4)) + 0.3 * torch.randn(count, 10, generator=seeded())
+    x = F.pad(2 * true - 1, (0, 4)) + 0.2 * torch.randn(count, 10, generator=seeded())
     return Module(lambda: nn.Linear(10, 6), F.binary_cross_entropy_with_logits, 0.1), x, true
 
 

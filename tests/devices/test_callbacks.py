@@ -5,11 +5,11 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from lightning_nnlab import RecalibrateBatchNorm, Retrain
+from lightning_nnlab import LabelNoise, MemorizationMonitor, RecalibrateBatchNorm, Retrain
 from lightning_nnlab._lightning.data import refetch
-from tests import kit
+from tests import kit, tasks
 from tests.conformance import promises
 from tests.conformance.catalogue import CALLBACKS, build
 from tests.conformance.setups import SETUPS
@@ -73,6 +73,27 @@ def test_no_wait_on_steps_that_log_nothing(ledger, request):
     callbacks = [kind(0.2) if name == "LabelNoise" else kind() for name, kind in CALLBACKS.items()]
     kit.fit(count, *callbacks, data=DataLoader(kit.blobs(), 4), max_epochs=1)
     assert totals[0] > 0 and not np.diff(totals)[10:-1].any()
+
+
+@pytest.mark.parametrize("name", tasks.ALL)
+def test_each_kind_of_label_is_scored_as_on_the_cpu_without_a_wait_on_ordinary_steps(name, ledger, request):
+    tables, totals = [], []
+    count = kit.hook(
+        "on_train_batch_start", lambda *_: totals.append(sum(n for x, n in ledger.waits.items() if x[0]))
+    )
+    for place in ({"strategy": "auto"}, {}):
+        module, *data = tasks.mixed_up(share=0.6) if name == "mixed_up" else tasks.ALL[name]()
+        loader, monitor = DataLoader(TensorDataset(*(x[:120] for x in data)), 8), MemorizationMonitor()
+        options = {"model": module, "data": (loader, loader), "max_epochs": 2, "limit_val_batches": 2}
+        with kit.our_warnings() as said:
+            kit.fit(count, LabelNoise(tasks.RATES[name]), monitor, **options, **place)
+        assert len(said) == 1 and "has trained on" in said[0]
+        tables.append(
+            [x.score[x.index.argsort()] for x in (monitor.label_issues(), monitor.validation_issues())]
+        )
+    torch.testing.assert_close(*tables, rtol=0.02, atol=0.1, equal_nan=True)
+    # Apple's device waits for the one copy of the labels to it.
+    assert np.diff(totals)[-13:].max() <= (request.config.getoption("device") == "mps")
 
 
 def test_a_streams_batches_wait_on_the_host_when_the_device_is_full(monkeypatch):

@@ -35,6 +35,8 @@ class Case:
     validation: object = None
     kind: type = pl.Trainer
     options: dict = field(default_factory=dict)
+    is_cut_short: bool = False
+    """Whether its epochs are too few for a verdict on the labels."""
 
 
 def case(function):
@@ -170,21 +172,26 @@ def timm_with_mixup():
     module = Wrapped(timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10), loss, 3e-4)
     loader = shares(TensorDataset(*photos(256, 32)), 32, drop_last=True)
     return Case(
-        module, loader, 3, ("AlignmentMonitor", "BatchNormMonitor"), ("LabelNoise", "RecalibrateBatchNorm")
+        module,
+        loader,
+        3,
+        (*CLASSIFIER, "BatchNormMonitor"),
+        ("LabelNoise", "RecalibrateBatchNorm"),
+        is_cut_short=True,
     )
 
 
 @case
-def timm_with_mixup_in_collate():
+def timm_with_mixup_in_collate(count=256, relabel=torch.clone):
     import timm
     from timm.data import FastCollateMixup
 
-    images, labels = photos(256, 16)
-    samples = list(zip(((images + 1) * 127).byte().numpy(), labels.tolist(), strict=True))
+    images, labels = photos(count, 16)
+    samples = list(zip(((images + 1) * 127).byte().numpy(), relabel(labels).tolist(), strict=True))
     model = timm.create_model("test_vit", num_classes=10, img_size=16, patch_size=4, drop_path_rate=0.1)
     module = Wrapped(model, lambda model, batch: F.cross_entropy(model(batch[0] / 127 - 1), batch[1]))
     loader = shares(samples, 32, drop_last=True, collate_fn=FastCollateMixup(0.8, 1.0, num_classes=10))
-    return Case(module, loader, 2, ("AlignmentMonitor",), ("AlignedInit",))
+    return Case(module, loader, 2, CLASSIFIER, ("AlignedInit",), is_cut_short=True)
 
 
 TOPICS = [
@@ -247,7 +254,7 @@ def hugging_face_token_classifier():
     data = datasets.Dataset.from_list(sentences(64)).map(encode, remove_columns=["words", "tags", "label"])
     model = transformers.AutoModelForTokenClassification.from_pretrained(MINILM, num_labels=4)
     loader = hugging_face_loader(data, transformers.DataCollatorForTokenClassification(tokenizer))
-    return Case(Wrapped(model, hugging_face_loss, 1e-4), loader, 2, ("AlignmentMonitor",), ("LabelNoise",))
+    return Case(Wrapped(model, hugging_face_loss, 1e-4), loader, 2, CLASSIFIER, ("LabelNoise",))
 
 
 @case
@@ -369,7 +376,12 @@ def segmentation():
     samples = [{"image": x, "mask": (x[0] > -0.5).long() + (x[0] > 0.5)} for x in images]
     module = Wrapped(model, lambda model, batch: dice(model(batch["image"]), batch["mask"]))
     return Case(
-        module, shares(samples, 8), 4, ("AlignmentMonitor", "BatchNormMonitor"), ("RecalibrateBatchNorm",)
+        module,
+        shares(samples, 8),
+        4,
+        (*CLASSIFIER, "BatchNormMonitor"),
+        ("LabelNoise", "RecalibrateBatchNorm"),
+        is_cut_short=True,
     )
 
 

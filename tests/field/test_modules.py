@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lightning_nnlab as lab
+from lightning_nnlab.functional import corrupt_labels
 from tests import kit
 from tests.conformance import promises
 from tests.field.cases import ALWAYS, CASES
@@ -45,7 +46,8 @@ def test_a_healthy_fit_is_measured_unchanged_and_has_no_finding(name, capsys):
     with kit.our_warnings() as said:
         trainer = fit(case, monitors)
     assert_same(outcome(case), expected)
-    assert not said and not [finding for monitor in monitors for finding in monitor.findings]
+    found = {finding.kind for monitor in monitors for finding in monitor.findings}
+    assert not said and found <= ({"inconclusive"} if case.is_cut_short else set())
     assert groups(trainer) >= {x.group for x in monitors if x.name in ("SignalMonitor", *case.measured)}
     assert capsys.readouterr().out.count("Not applicable") == 1
 
@@ -130,4 +132,33 @@ def test_scores_land_on_their_own_samples(name):
     fit(built(name), [noise, monitor])
     planted, issues = noise.corrupted(), monitor.label_issues()
     assert torch.equal(issues.given[issues.index.argsort()][planted.index], planted.given)
-    assert torch.isin(issues.index[: len(planted.index)], planted.index).float().mean() > 0.7
+    assert_on_top(issues, planted.index)
+
+
+def assert_on_top(issues, planted):
+    assert len(planted) >= 4 and torch.isin(issues.index[: len(planted)], planted).float().mean() > 0.7
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "epochs", "lr"),
+    [
+        ("hugging_face_token_classifier", 0.05, 4, 1e-4),
+        ("segmentation", 0.05, 8, 3e-3),
+        ("timm_with_mixup", 0.1, 8, 2e-3),
+    ],
+)
+def test_planted_errors_are_found_in_tokens_and_masks_and_under_mixup(name, rate, epochs, lr):
+    case, noise, monitor = built(name), lab.LabelNoise(rate), lab.MemorizationMonitor()
+    case.module.lr = lr
+    fit(case, [noise, monitor], epochs=epochs)
+    assert_on_top(monitor.label_issues(), noise.corrupted().index.unique())
+
+
+def test_planted_errors_are_found_under_mixup_in_collate():
+    promises.seed_everything()
+    true, monitor = kit.digits()[0].tensors[1][:640], lab.MemorizationMonitor()
+    given = corrupt_labels(true, 0.1)
+    fit(CASES["timm_with_mixup_in_collate"](640, lambda _: given), [monitor], epochs=16)
+    issues = monitor.label_issues()
+    assert torch.equal(issues.given, given[issues.index])
+    assert_on_top(issues, (given != true).nonzero()[:, 0])

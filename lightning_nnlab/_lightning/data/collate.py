@@ -62,6 +62,8 @@ class TracingCollate:
         self._evidence += max(map(_log_arrangements, shown), default=0)
         if shown and self._evidence > _CONVINCING and not self._rearranges:
             order: list[int] | None = guess
+        elif not shown and _are_padded_in_order(held, rows, guess):
+            order = guess
         elif (matches := _matches(held, rows)) is None:
             order = self._by_codes(held, rows, guess)
         elif len(matches) == len(guess) and matches[range(len(guess)), guess].all() and not self._rearranges:
@@ -161,6 +163,19 @@ def _log_arrangements(values: list[Any]) -> float:
 
 def _class_sizes(values: list[Any]) -> list[int]:
     return sorted(Counter(values).values())
+
+
+def _are_padded_in_order(held: _Samples, rows: _Rows, order: list[int]) -> bool:
+    """Whether the rows of some field start, or end, with sequences of the samples that all differ."""
+    for tensors in (x for x in held.arrays() if x[0].ndim == 1):
+        sequences = [tensors[at].tolist() for at in order]
+        if len(set(map(tuple, sequences))) < len(sequences):
+            continue
+        for column in (x.tolist() for x in rows.arrays() if x.ndim == 2 and len(x) == len(order)):
+            pairs = list(zip(column, sequences, strict=True))
+            if all(row[: len(x)] == x for row, x in pairs) or all(row[-len(x) :] == x for row, x in pairs):
+                return True
+    return False
 
 
 def _matches(held: _Samples, rows: _Rows) -> Matches | None:

@@ -27,10 +27,9 @@ _TRIALS = 8  # a step may happen to mix very little, or not at all
 _SPACING = 3
 
 
-def is_due(trainer: Trainer, last: int) -> bool:
-    """After epochs 3, 9, 27 and so on, unless the pass at the end of the fit is near. `last` is the one before."""
-    epoch, limit = trainer.current_epoch + 1, trainer.max_epochs or -1
-    return epoch >= _SPACING * max(1, last) and not (0 < limit < 1.5 * epoch)
+def is_due(epochs: int, most: int | None, last: int) -> bool:
+    """After 3, 9, 27, ... `epochs`, unless the pass after the `most` is near. `last` is when the one before was."""
+    return epochs >= _SPACING * max(1, last) and not (0 < (most or 0) < 1.5 * epochs)
 
 
 class ExtraPass:

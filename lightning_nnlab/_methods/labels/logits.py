@@ -21,6 +21,7 @@ from lightning_nnlab._torch import batches, internals
 from lightning_nnlab._torch.capture import Guard, eager, unobserved
 from lightning_nnlab._torch.patching import patched
 
+_CLEARLY = 0.25
 _LIKELIEST = 16  # the step's last outputs, which are tested before those of a whole deep network
 
 
@@ -190,15 +191,16 @@ class Probe:
         return is_refuted
 
     def likeliest(self) -> Candidate | None:
-        """Without gradients: of the step's last outputs, the one that agrees best with the labels."""
+        """Without gradients: the step's last output, unless an earlier one agrees with the labels clearly better."""
         self._raise_errors()
         late = [x for x in self._candidates[-_LIKELIEST:] if x.rows.isfinite().all()]
         for labels in self._readings:
-            rated = {
-                x: labels.agreement(x.rows) for x in _unsquashed([x for x in late if x.labels is labels])
-            }
-            if rated and rated[best := max(reversed(rated), key=rated.__getitem__)] > 0:
-                return best
+            rated = [
+                (labels.agreement(x.rows), x) for x in _unsquashed([x for x in late if x.labels is labels])
+            ]
+            least = max(0.0, max((rating for rating, _ in rated), default=0.0) - _CLEARLY)
+            if good := [x for rating, x in rated if rating >= least]:
+                return good[-1]
         return None
 
     def ends_in_softmax(self) -> bool:

@@ -219,7 +219,9 @@ class MemorizationMonitor(Follower, ValidationMonitor, CriticalSamples):
         cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
         if self.run.even and not cut_short:  # otherwise a resume will finish it
             self._end_epoch(trainer)
-            if self._can_unmix(trainer) and extra_pass.is_due(trainer, self.state.passed):
+            if self._can_unmix(trainer) and extra_pass.is_due(
+                trainer.current_epoch + 1, trainer.max_epochs, self.state.passed
+            ):
                 self._pass(trainer)
 
     def finish(self, trainer: Trainer) -> None:

@@ -20,10 +20,12 @@ MOST_DOUBT = 0.18
 """A classifier that expects more errors of itself cannot tell wrong labels from them."""
 # Classes that are fitted to a network's own predictions expect too few errors: by these factors, usually and at most.
 _UNDERSTATED, _MOST_UNDERSTATED = 2.0, 30.0
-# Real data has easy samples, which leave its surest cleaner than Gaussian logits would. But disputes that the network
-# has since learned may have been early mistakes, and those are often sure ones.
-_EASY, _EARLY = 0.85, 1.15
-_EVERYWHERE = 0.25  # and no more, since training on a wrong label makes the network less sure of that sample
+# Real data has easy samples, which leave its surest cleaner than Gaussian logits would. But mistakes on held-out
+# samples are often sure ones, and so are early mistakes, which disputes that the network has since learned may be.
+_EASY, _HARD = 0.85, 1.15
+# The surest must hold this much of their share of the disputes, and may hold as little as the second figure of their
+# share of the wrong labels. Training on a wrong label makes the network less sure of that sample.
+_TRAINED_ON, _HELD_OUT = (0.25, 0.25), (0.4, 0.8)
 _SIGMAS = 2.0
 _AS_SURE = 0.06  # of the disputes of a sample's worst spot
 _FALSE_FLAGS = 0.4
@@ -50,25 +52,24 @@ def estimate(given: Tensor, predictions: Predictions, suspect: float, fitted: Te
     """The share of wrong labels: 0 if the surest samples show none, and NaN if the classifier is too weak to tell.
 
     `suspect` is the share of the samples whose scores speak against their labels,
-    and `fitted` are the labels that the network now fits.
+    and `fitted` are the labels that the network now fits, unless they are held out.
     """
     likeliest, sureness, doubt = predictions
+    disputed, (least, shows) = (given != likeliest).numpy(), _HELD_OUT if fitted is None else _TRAINED_ON
     if doubt > MOST_DOUBT:
         return math.nan
-    disputed = (given != likeliest).numpy()
     rate, classes = float(disputed.mean()), _confused_among(given, likeliest)
     errors = min(rate, _MOST_UNDERSTATED * doubt)
     surest = _surest(sureness.numpy(), errors)
     shown = surest[disputed[surest]]
-    # Wrong labels lie everywhere, so the surest must also hold a part of their share.
-    explained = max(_sure_mistakes(errors, classes, errors), _EVERYWHERE * min(rate, suspect))
-    learned = 0.0 if fitted is None or not len(shown) else float(fitted.numpy()[shown].mean())
-    if not _exceeds(len(shown), len(surest) * explained * (_EASY + learned * (_EARLY - _EASY))):
+    explained = max(_sure_mistakes(errors, classes, errors), least * min(rate, suspect))
+    hard = 1.0 if fitted is None or not len(shown) else float(fitted.numpy()[shown].mean())
+    if not _exceeds(len(shown), len(surest) * explained * (_EASY + hard * (_HARD - _EASY))):
         return 0.0
     own = min(_UNDERSTATED * doubt, rate)
     mistakes = len(surest) * _sure_mistakes(own, classes, errors)
     excess = max(0.0, len(shown) - mistakes - _SIGMAS * math.sqrt(mistakes)) / len(surest)
-    return min(max((rate - own) / (1 - own), excess), excess / _EVERYWHERE)
+    return min(max((rate - own) / (1 - own), excess), excess / shows)
 
 
 def _surest(sureness: np.ndarray, rate: float) -> np.ndarray:
@@ -122,10 +123,10 @@ def beyond_own_mistakes(score: Tensor, usual: float) -> Tensor:
     are as sure as a usual prediction. The flags then go as far down as a Gaussian of the others explains few of them.
     """
     values = np.sort(score.numpy())[::-1]
-    disputed, far, sure = (int((values > limit).sum()) for limit in (0, usual / 3, usual))
-    if _exceeds(far, 2 * (disputed - far)):
-        return most_suspect(score, far)
-    if not _exceeds(sure, _AS_SURE * disputed):
+    disputed, far, sure = (int((values > limit).sum()) for limit in (0, max(1.0, usual / 3), usual))
+    if _exceeds(far, disputed - far):
+        sure = int((values > usual / 2).sum())
+    elif not _exceeds(sure, _AS_SURE * disputed):
         return most_suspect(score, 0)
     centre, upper = np.quantile(values, [0.5, 0.75])
     deviations = torch.tensor((values[:disputed] - centre) * 0.6745 / max(upper - centre, 1e-6))

@@ -20,9 +20,9 @@ def deviation(errors: Tensor) -> Tensor:
 
 
 def spread(values: Tensor) -> Tensor:
-    """The same for values about their centre. The mean holds where most of them are equal."""
-    distances = (values - values.nanmedian(0).values).abs_()
-    return torch.maximum(deviation(distances), distances.nanmean(0))
+    """The same for values about their centre. Where most of them are equal, it is their mean distance from it."""
+    usual = deviation(distances := (values - values.nanmedian(0).values).abs_())
+    return usual.where(usual > 1e-19, distances.nanmean(0))
 
 
 def score_values(values: Tensor, expected: Tensor, inputs: Tensor) -> LabelScores:
@@ -34,7 +34,7 @@ def score_values(values: Tensor, expected: Tensor, inputs: Tensor) -> LabelScore
         _in_deviations(errors[:, at], expected[:, at], inputs, float(least[at])) for at in range(len(least))
     ]
     distance, column = torch.stack(columns, 1).max(1)
-    if not (deviation(errors) < _LEAST_GAIN * deviation((values - values.nanmedian(0).values).abs_())).any():
+    if not _beats_a_constant(values, errors):
         return LabelScores(distance - _FAR, column, torch.zeros(len(values), dtype=torch.bool), math.nan)
     # Errors stand apart, while even heavy-tailed noise has more samples just below a limit than beyond it.
     limit = _FAR
@@ -42,6 +42,12 @@ def score_values(values: Tensor, expected: Tensor, inputs: Tensor) -> LabelScore
         limit /= _NEAR
     flagged = distance > limit
     return LabelScores(distance - _FAR, column, flagged, float(flagged.float().mean()))
+
+
+def _beats_a_constant(values: Tensor, errors: Tensor) -> bool:
+    """In some column's mean error, in which no wild value counts for more than five spreads."""
+    distances, most = (values - values.nanmedian(0).values).abs_(), _FAR * spread(values)
+    return bool((errors.minimum(most).nanmean(0) < _LEAST_GAIN * distances.minimum(most).nanmean(0)).any())
 
 
 def _in_deviations(errors: Tensor, expected: Tensor, inputs: Tensor, least: float) -> Tensor:

@@ -337,9 +337,8 @@ class SampleTracker:
 
     def _judge(self, rows: Tensor | slice, trains: bool) -> None:
         table = self._table
-        verdict = self.task.judge(
-            {name: table[name][rows] for name in ("labels", "correct", *_own(table))}, self._classes
-        )
+        columns = ["labels", *_own(table), *(["correct"] if trains else [])]
+        verdict = self.task.judge({name: table[name][rows] for name in columns}, self._classes)
         for name in ("score", "suggested", "flagged"):
             table[name][rows] = getattr(verdict, name)
         self._noise_rate = verdict.noise_rate

@@ -32,6 +32,7 @@ class ValidationLabels:
         self._reader: logits.Reader | None = None
         self._pending: tuple[int, Labelled, logits.Probe | None] | None = None
         self._misses = 0
+        self._tried: logits.Site | None = None
 
     def open(self, sites: Sites, ignored: list[int]) -> None:
         """A validation begins. Its logits are first looked for where training's are."""
@@ -42,8 +43,8 @@ class ValidationLabels:
         with self._trying():
             self._layers = batch_labels.layers(self._trainer.lightning_module, self._arguments.logits)
             known = [logits.Site(*x) for x in sites.values() if x[0] in self._layers]  # type: ignore[arg-type]
-            if self._reader is None and known:
-                self._reader = logits.Reader(known[0]._replace(call=0))
+            if known and known[0] != self._tried:
+                self._tried, self._reader = known[0], logits.Reader(known[0]._replace(call=0))
 
     def begin(self, loader: int, number: int, stack: ExitStack) -> None:
         self._pending = None
@@ -102,7 +103,9 @@ class ValidationLabels:
         tables, notes = zip(*ranks.gather(self._trainer, (tracker.visits.collect(), own)), strict=True)
         visits = merging.without_copies(list(tables))
         self.problem = next(filter(None, (problem for *_, problem in notes)), None)
-        if len(visits) > 1 and not tracker.task.may_move and merging.clash(visits):
+        if len({(task, int(x["tally"][0])) for x, (task, *_) in zip(tables, notes, strict=True) if x}) > 1:
+            self.problem = OtherTask(*_NO_LOGITS)
+        elif len(visits) > 1 and not tracker.task.may_move and merging.clash(visits):
             self.problem = Unusable("each rank has validation data of its own")
         if self.problem or not self._trainer.is_global_zero:
             return None

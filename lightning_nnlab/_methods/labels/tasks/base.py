@@ -95,8 +95,11 @@ class Task:
         return LogitGradient(pulled, pulled & ~fits & ~straight, valid & ~fits & (size == 0))
 
     def agreement(self, rows: Tensor) -> float:
-        """The share of the probed rows that predict their labels."""
-        return float((probabilities.two_sided(rows).argmax(1).cpu() == self.probed_labels).float().mean())
+        """The share of the probed rows that predict their labels. It is negative if they cannot be predictions."""
+        logits, labels = probabilities.two_sided(rows), self.probed_labels
+        if (labels >= logits.shape[1]).float().mean() > 0.5:  # a few may be an `ignore_index`
+            return -1.0
+        return float((logits.argmax(1).cpu() == labels).float().mean())
 
     def record(
         self,
@@ -126,7 +129,7 @@ class Task:
 
     @classmethod
     def judge(cls, table: Table, classes: int) -> LabelScores:
-        """`correct` says which labels the latest visit fitted."""
+        """`correct` says which labels the latest visit fitted, unless the samples are held out."""
         raise NotImplementedError
 
     @classmethod

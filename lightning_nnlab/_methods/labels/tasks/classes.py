@@ -57,4 +57,4 @@ class Classes(Task):
 
     @classmethod
     def judge(cls, table: Table, classes: int) -> LabelScores:
-        return score_probabilities(*take(table, slice(None)), table["correct"])
+        return score_probabilities(*take(table, slice(None)), table.get("correct"))

@@ -11,7 +11,6 @@ from torch import Tensor
 from lightning_nnlab._methods.labels.epoch_buffer import EpochBuffer, Table
 from lightning_nnlab._methods.labels.tasks.base import whole_numbers
 from lightning_nnlab._methods.labels.tasks.spots import NONE, Spots, encoded
-from lightning_nnlab._torch.devices import upload
 
 _GRID = {2: 64, 3: 24}
 """The most points along each side. No more of a mask or its logits is read, so the cost does not grow with them."""
@@ -57,8 +56,8 @@ class Pixels(Spots):
         time: int,
         ignored: Collection[int] = (),
     ) -> None:
-        labels, margin, rival = self.contest(outputs, ignored)
-        classes, given = self.width(outputs), upload(labels, margin.device)
+        labels, given, margin, rival, rows = self.contest(ids, outputs, ignored)
+        classes = self.width(outputs)
         window = [2 * round(side / _WINDOWS / 2) + 1 for side in self._grid]
         pool = F.avg_pool2d if len(window) == 2 else F.avg_pool3d
         inside = margin.masked_fill(given < 0, 0).view(-1, 1, *self._grid)
@@ -69,7 +68,7 @@ class Pixels(Spots):
         region = (
             (codes == code) & (local.minimum(margin) >= torch.minimum(worst, worst / 3)) & (margin > NONE)
         )
-        rows = self.witness(ids, labels, margin) | {"region": self._box(region.view(-1, *self._grid), window)}
+        rows["region"] = self._box(region.view(-1, *self._grid), window)
         self.add(visits, ids, rows, labels, (worst, code), classes, marks, time)
 
     def _box(self, region: Tensor, window: Sequence[int]) -> Tensor:

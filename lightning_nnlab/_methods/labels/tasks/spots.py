@@ -6,6 +6,7 @@ also follows one of its classes, the witness, from which comes the margin by whi
 
 import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,20 @@ NONE = -1000.0
 _PROBED = 256
 _PRIME = 8191
 _LEAST_LEAD, _MOST_DISPUTED = 1.0, 0.3
-"""A network whose witnesses are predicted less well is too weak to tell."""
+"""A network whose witnesses are predicted less well, or that disputes most samples, is too weak to tell."""
+
+
+class Contest(NamedTuple):
+    """A batch's labels against their rivals, as (samples, places)."""
+
+    labels: Tensor
+    """On the CPU, with -1 where there is none."""
+    given: Tensor
+    """The same on the device, where the next two are."""
+    margin: Tensor
+    rival: Tensor
+    rows: Table
+    """Each sample's witness, which is the same at every visit, and the mean lead of that class in it."""
 
 
 class Spots(Task):
@@ -56,27 +70,27 @@ class Spots(Task):
             self._picks = samples[chosen], places[chosen]
         return self._picks
 
-    def contest(self, outputs: Tensor, ignored: Collection[int]) -> tuple[Tensor, Tensor, Tensor]:
-        """The labels, with -1 where there is none; and on the device, each place's margin and rival."""
+    def contest(self, ids: Tensor, outputs: Tensor, ignored: Collection[int]) -> Contest:
         logits = F.pad(outputs.float(), (1, 0)) if outputs.shape[2] == 1 else outputs.float()
         is_absent = (self.labels < 0) | (self.labels >= logits.shape[2])
         if ignored:
             is_absent |= torch.isin(self.labels, torch.tensor(list(ignored)))
         labels = self.labels.masked_fill(is_absent, -1)
-        given = upload(labels, logits.device)[..., None]
-        column = given.clamp(min=0)
-        other, rival = logits.scatter(2, column, -torch.inf).max(2)
-        margin = (other - logits.gather(2, column)[..., 0]).clamp_(NONE / 2, -NONE / 2)
-        return labels, margin.masked_fill_(given[..., 0] < 0, NONE), rival
-
-    @staticmethod
-    def witness(ids: Tensor, kinds: Tensor, margin: Tensor) -> Table:
-        """One of each sample's `kinds` that is not negative, the same one at every visit, and its mean margin."""
+        kinds = self.kinds(torch.arange(labels.shape[1]).expand_as(labels), labels)
         lots = (kinds + 1) * (ids[:, None] % (_PRIME - 1) + 1) % _PRIME
-        lots = (lots * lots * lots % _PRIME).masked_fill_(kinds < 0, -1)
-        chosen = kinds.gather(1, lots.argmax(1, keepdim=True))
-        among = upload(kinds == chosen, margin.device)
-        return {"witness": chosen[:, 0].int(), "lead": -margin.where(among, 0).sum(1) / among.sum(1)}
+        witness = kinds.gather(
+            1, (lots * lots * lots % _PRIME).masked_fill_(kinds < 0, -1).argmax(1, keepdim=True)
+        )
+        given, is_witness = upload(torch.stack([labels, kinds == witness]), logits.device)  # a copy may wait
+        column = given.clamp(min=0)[..., None]
+        other, rival = logits.scatter(2, column, -torch.inf).max(2)
+        margin = (
+            (other - logits.gather(2, column)[..., 0])
+            .clamp_(NONE / 2, -NONE / 2)
+            .masked_fill_(given < 0, NONE)
+        )
+        lead = -(margin * is_witness).sum(1) / is_witness.sum(1)
+        return Contest(labels, given, margin, rival, {"witness": witness[:, 0].int(), "lead": lead})
 
     @staticmethod
     def add(
@@ -148,7 +162,7 @@ class Spots(Task):
             score[at], slot[at] = (
                 _margins(part) - benefit[cls.kinds(places, given).clamp(-1, size - 1)]
             ).max(1)
-        if usual < _LEAST_LEAD or float((leads < 0).float().mean()) > _MOST_DISPUTED:
+        if usual < _LEAST_LEAD or (leads < 0).float().mean() > _MOST_DISPUTED or score.median() > 0:
             return LabelScores(score, slot, torch.zeros(len(score), dtype=torch.bool), math.nan)
         flagged = noise_rate.beyond_own_mistakes(score, usual)
         return LabelScores(score, slot, flagged, float(flagged.float().mean()))

@@ -3,14 +3,12 @@
 from collections.abc import Collection
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightning_nnlab._methods.labels.epoch_buffer import EpochBuffer, Table
 from lightning_nnlab._methods.labels.probabilities import SLOTS
 from lightning_nnlab._methods.labels.tasks.base import whole_numbers
 from lightning_nnlab._methods.labels.tasks.spots import Spots, encoded
-from lightning_nnlab._torch.devices import upload
 
 
 class Tags(Spots):
@@ -40,11 +38,9 @@ class Tags(Spots):
         time: int,
         ignored: Collection[int] = (),
     ) -> None:
-        labels, margin, _ = self.contest(outputs, ())
-        tags = torch.arange(labels.shape[1]).expand_as(labels)
+        labels, given, margin, _, rows = self.contest(ids, outputs, ())
         worst, at = margin.topk(min(SLOTS - 1, margin.shape[1]))
-        given = upload(labels, at.device).gather(1, at).clamp_(min=0)
-        rows = self.witness(ids, self.kinds(tags, labels), margin)
+        given = given.gather(1, at).clamp_(min=0)
         self.add(visits, ids, rows, labels, (worst, encoded(at, given, 1 - given, 2)), 2, marks, time)
 
     @classmethod

@@ -10,7 +10,6 @@ from lightning_nnlab._methods.labels.probabilities import SLOTS
 from lightning_nnlab._methods.labels.tasks.base import whole_numbers
 from lightning_nnlab._methods.labels.tasks.spots import Spots, encoded
 from lightning_nnlab._torch.batches import fields
-from lightning_nnlab._torch.devices import upload
 
 
 class Tokens(Spots):
@@ -48,13 +47,11 @@ class Tokens(Spots):
         time: int,
         ignored: Collection[int] = (),
     ) -> None:
-        labels, margin, rival = self.contest(outputs, ignored)
-        classes, is_labelled = self.width(outputs), labels >= 0
-        numbers = is_labelled.cumsum(1) - 1
-        worst, at = margin.topk(min(SLOTS - 1, margin.shape[1]))
-        codes = (upload(encoded(numbers, labels, 0, classes), at.device) + rival).gather(1, at)
-        packed = labels.gather(1, (~is_labelled).byte().argsort(dim=1, stable=True))
-        self.add(visits, ids, self.witness(ids, labels, margin), packed, (worst, codes), classes, marks, time)
+        labels, given, margin, rival, rows = self.contest(ids, outputs, ignored)
+        classes, (worst, at) = self.width(outputs), margin.topk(min(SLOTS - 1, margin.shape[1]))
+        codes = encoded((given >= 0).cumsum(1) - 1, given, rival, classes).gather(1, at)
+        unpadded = labels.gather(1, (labels < 0).byte().argsort(dim=1, stable=True))
+        self.add(visits, ids, rows, unpadded, (worst, codes), classes, marks, time)
 
     @classmethod
     def columns(cls, table: Table, classes: int) -> Table:
