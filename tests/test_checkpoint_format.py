@@ -36,6 +36,18 @@ def network():
     )
 
 
+def as_far_as(state, stored):
+    """`state`, less the fields that were added after `stored` was written."""
+    return {key: as_far_as(state[key], x) for key, x in stored.items()} if isinstance(stored, dict) else state
+
+
+@pytest.mark.parametrize("task", ["tokens", "pixels", "tags", "regression"])
+def test_the_state_of_each_kind_of_label_gives_the_table_that_it_gave(task):
+    state, table = torch.load(FIXTURES[0].with_name("format-2-tasks.pt"), weights_only=True)[task]
+    (monitor := build("MemorizationMonitor")[0]).load_state_dict(state)
+    promises.assert_same_state(as_far_as(monitor.label_issues()._asdict(), table), table)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
 def test_a_released_checkpoint_opens_whole_and_resumes(path):
@@ -46,7 +58,7 @@ def test_a_released_checkpoint_opens_whole_and_resumes(path):
         own = {
             key: x for key, x in stored[name].items() if stored[name]["format"] > 1 or key not in NOW_SHARED
         }
-        promises.assert_same_state({key: callback.state_dict()[key] for key in own}, own)
+        promises.assert_same_state(as_far_as(callback.state_dict(), own), own)
     assert len(callbacks["MemorizationMonitor"].label_issues().index) == 48
     old = callbacks["LabelNoise"].corrupted()
     assert torch.equal(corrupt_labels(kit.blobs().tensors[1], 0.3)[old.index], old.given), (

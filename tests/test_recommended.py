@@ -39,8 +39,8 @@ def test_a_healthy_network_has_no_finding(network, seed, capsys):
     kinds = fit(kit.Net(NETWORKS[network], adam, seed), seed=seed)[1]
     printed = capsys.readouterr().out
     if network == "transformer":
-        # A known limit of MemorizationMonitor: this network is confidently wrong about some clean labels early on.
-        assert kinds <= {"wrong_labels" if seed == 0 else "inconclusive"} and "failed" not in printed
+        # It gets several percent of these clean labels wrong, and so cannot vouch for them.
+        assert kinds <= {"inconclusive"} and "failed" not in printed
     else:
         assert not kinds and printed.count("No findings") == 1 and "failed" not in printed
 

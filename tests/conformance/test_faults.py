@@ -28,6 +28,7 @@ pytestmark = pytest.mark.skipif(
 # Entering these cannot be guarded. They are the guards, or do nothing but call a guard and the user's code.
 ENTRANCES = {
     *("Monitor._hook", "Monitor._catching", "Monitor.guard", "SampleTap.guard"),
+    *("ValidationTap.guard", "ValidationTap._reset"),
     *("Monitor._open_roll_call", "RollCall.__init__", "_all_gather"),
     *("NNLabCallback.state_key", "NNLabCallback.name", "SampleTap._process_dataloader"),
     *(f"LoaderStandIn.__{x}__" for x in ("class", "getattr", "setattr", "len", "iter")),

@@ -34,8 +34,12 @@ def count(trainer: Trainer, target: Callable[[int], batch_fields.Field], ignore_
 
 def quantiles(trainer: Trainer, target: Callable[[int], batch_fields.Field]) -> Tensor | None:
     """(columns, 65) of the targets of rank 0's first indexed loader, if they are real numbers. Collective."""
-    found = None
-    for at, loader in _indexed(trainer)[:1]:
+    heads = [x.out_features for x in trainer.lightning_module.modules() if isinstance(x, nn.Linear)]
+    found, has_classes = (
+        None,
+        declared(trainer) and heads[-1:] != [1],
+    )  # one output may be declared as one label
+    for at, loader in [] if has_classes else _indexed(trainer)[:1]:
         with closing(_draw(loader, target(at), head_width(trainer))) as parts:
             if (
                 (first := next(parts, None)) is not None

@@ -13,7 +13,7 @@ from lightning_nnlab._report.findings import Finding
 _FEWEST = 5
 _MEMORIZED, _FALL = 0.3, 0.1
 _OF_A_CLASS = 0.1
-_DISPUTED, _DISPUTED_OF_A_CLASS = 0.03, 0.2
+_DISPUTED, _STILL_DISPUTED, _DISPUTED_OF_A_CLASS = 0.1, 0.02, 0.2
 """With more disputes than these, and no flags, the labels cannot be vouched for."""
 _LISTED = 3
 
@@ -101,7 +101,11 @@ def verdict(
         unsure = Finding("inconclusive", subject, evidence, f"train longer, or review the top of {file}")
         unsure = unsure if math.isnan(rate) else None
     else:
-        is_many = math.isnan(rate) or disputed >= max(_FEWEST, _DISPUTED * seen)
+        unfitted = int(((score > 0) & ~tracker.column("correct", fair)).count_nonzero())
+        is_many = disputed >= max(_FEWEST, _DISPUTED * seen) or unfitted >= max(
+            _FEWEST, _STILL_DISPUTED * seen
+        )
+        is_many |= math.isnan(rate)
         if among := ("" if is_many else in_classes(score > 0, _DISPUTED_OF_A_CLASS)):
             among += ","
         share = f"{disputed / max(seen, 1):.1%}"

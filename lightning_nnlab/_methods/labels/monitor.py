@@ -228,7 +228,8 @@ class MemorizationMonitor(Follower, ValidationMonitor, CriticalSamples):
         self._end_epoch(trainer)
         tracker = self.state.tracker
         is_first_epoch = self.active and tracker.epochs == 1 and len(tracker.ids) and not self.state.off_label
-        if self.run.has_trained and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        is_stopped = trainer.should_stop and len(tracker.ids)  # perhaps by a time limit
+        if self.run.has_trained and not is_stopped and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             if self._can_unmix(trainer):
                 self._pass(trainer)
             elif is_first_epoch and self.extra_passes:

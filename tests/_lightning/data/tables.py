@@ -119,7 +119,7 @@ class Night:
         self, data, *others, validation=None, sample_id=None, target=1, path="night.ckpt", **options
     ):
         done = torch.load(path)["epoch"] if Path(path).exists() else 0
-        self.monitor = MemorizationMonitor(target=target, sample_id=sample_id)
+        self.monitor = MemorizationMonitor(extra_passes=False, target=target, sample_id=sample_id)
         self.shrink = ShrinkAndPerturb(1, 0)
         self.model, self.data = kit.Net(frozen, lambda x: torch.optim.SGD(x.parameters(), 0.0)), data
         self.model.validation_step = lambda *_: None

@@ -104,6 +104,11 @@ def test_a_pass_is_no_longer_than_the_fit(mixes):
     assert int((visits > 0).sum()) == 96 and visits.max() == (1 if mixes else 2)
 
 
+def test_a_fit_that_was_told_to_stop_gets_no_pass():
+    stop = kit.hook("on_train_batch_end", lambda trainer, *_: setattr(trainer, "should_stop", True))
+    assert fit(plain(), (X, GIVEN), stop)[0].dynamics().visits.max() == 1
+
+
 def test_a_stream_is_not_read_again():
     monitor = MemorizationMonitor(sample_id=2, target=1)
     kit.fit(monitor, data=DataLoader(Stream(int), 16), max_epochs=1, logger=False)
