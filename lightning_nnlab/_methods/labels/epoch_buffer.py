@@ -53,6 +53,15 @@ def shorten(table: Table) -> None:
         table["log_p"], table["classes"] = map(torch.cat, zip(*parts, strict=True))
 
 
+def widen(*tables: Table) -> None:
+    """Pad the inputs of a regression with zeros, since their number may differ from batch to batch."""
+    holders = [table for table in tables if "inputs" in table]
+    width = max((table["inputs"].shape[1] for table in holders), default=0)
+    for table in holders:
+        if missing := width - table["inputs"].shape[1]:
+            table["inputs"] = torch.nn.functional.pad(table["inputs"], (0, missing))
+
+
 def _on_cpu(table: Table) -> Table:
     return {name: column.to("cpu", copy=True) for name, column in table.items()}
 
@@ -74,6 +83,7 @@ class _Pile:
             self.columns = self.view()
             shorten(self.columns)
             shorten(table)
+        widen(self.columns, table)
         end = self.count + len(table["ids"])
         for name, part in table.items():
             old = self.columns.get(name, part[:0])
@@ -137,6 +147,7 @@ class EpochBuffer:
             self.non_finite += skipped
         table = tables[0]
         if len(tables) > 1:
+            widen(*tables)
             order = torch.cat([part["time"] for part in tables]).argsort(stable=True)
             table = {name: torch.cat([part[name] for part in tables])[order] for name in table}
         del table["time"]

@@ -15,11 +15,11 @@ from pytorch_lightning import Trainer
 
 from lightning_nnlab._lightning import dry_run, ranks
 from lightning_nnlab._lightning.data import loader_tap, refetch
-from lightning_nnlab._methods.labels.batch_labels import Unusable
 from lightning_nnlab._methods.labels.label_watch import Arguments, LabelWatch, Notes, Sites
 from lightning_nnlab._methods.labels.tracker import SampleTracker
 from lightning_nnlab._torch.batches import Integers, cloned
 from lightning_nnlab._torch.random_state import borrowed_rng, keyed_generator
+from lightning_nnlab._torch.ranks import RankLeft, RanksApart
 from lightning_nnlab._torch.sets import is_among
 from lightning_nnlab._torch.unmixing import Unmixed, collate_apart
 
@@ -65,7 +65,9 @@ class ExtraPass:
 
         try:
             return all(ranks.run_on_all(trainer, trials))
-        except Unusable:
+        except (RankLeft, RanksApart):
+            raise
+        except Exception:  # not every step can be run again, and this one may train no classes at all
             return False
 
     def run(self, tracker: SampleTracker, step: int, ignored: list[int], *, is_mixed: bool) -> Notes:

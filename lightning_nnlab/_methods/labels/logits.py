@@ -93,19 +93,22 @@ class Reader(_Listener):
 class Candidate:
     """An output that may be the logits."""
 
-    def __init__(self, site: Site, labels: Task, outputs: Tensor) -> None:
-        self.site, self.labels, self.rows = site, labels, labels.probed(outputs).clone()
-        self.outputs: Tensor | None = self.rows if self.rows.shape == outputs.shape else outputs
+    def __init__(self, site: Site, labels: Task, output: Tensor, rows: Tensor) -> None:
+        self.site, self.labels, self.rows = site, labels, rows.clone()
+        self.output: Tensor | None = output
         """Only the step's last ones are kept whole."""
         self.gradient: Tensor | None = None
 
+    @property
+    def outputs(self) -> Tensor | None:
+        if self.labels.is_probed_whole:
+            return self.rows
+        return None if self.output is None else self.labels.outputs(self.output, self.site.variant)
+
     def note(self, gradient: Tensor | None) -> None:
         with unobserved():
-            if (
-                _is_plain(gradient)
-                and (outputs := self.labels.outputs(gradient, self.site.variant)) is not None
-            ):
-                self.gradient = self.labels.probed(outputs).detach().clone()
+            if _is_plain(gradient) and (rows := self.labels.probed(gradient, self.site.variant)) is not None:
+                self.gradient = rows.detach().clone()
 
     def pull(self) -> LogitGradient:
         return self.labels.gradient(self.rows, self.gradient)  # type: ignore[arg-type]
@@ -159,14 +162,16 @@ class Probe:
         with unobserved():
             for labels in self._readings:
                 for variant in [self.site.variant] if self.site else labels.variants(value):
-                    if (outputs := labels.outputs(value.detach(), variant)) is not None:
-                        new.append(Candidate(Site(name, path, call, variant, labels.name), labels, outputs))
+                    if (rows := labels.probed(output := value.detach(), variant)) is not None:
+                        new.append(
+                            Candidate(Site(name, path, call, variant, labels.name), labels, output, rows)
+                        )
         for candidate in new:
             if self._gradients:
                 self._stack.enter_context(value.register_hook(partial(self.guard, candidate.note)))
             self._candidates.append(candidate)
             for old in self._candidates[-_LIKELIEST - 1 : -_LIKELIEST]:
-                old.outputs = old.rows if old.outputs is old.rows else None
+                old.output = None
         self._latest = (value, new) if new else self._latest
 
     def check(self) -> Candidate | None:
@@ -182,7 +187,7 @@ class Probe:
         self._raise_errors()
         late = {x.site.layer for x in self._candidates[-_LIKELIEST:]}
         likely = [x for x in self._candidates if x.site.layer in late]
-        is_refuted = False
+        is_refuted = not self._candidates and self._readings[0].name != "classes"  # no output has the shape
         for among in (likely, self._candidates) if len(likely) < len(self._candidates) else (likely,):
             for labels in self._readings:
                 if not isinstance(found := _search([x for x in among if x.labels is labels], taken), bool):

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from lightning_nnlab._methods.labels import probabilities
-from lightning_nnlab._methods.labels.epoch_buffer import EpochBuffer, Table, is_among, passes, shorten, take
+from lightning_nnlab._methods.labels.epoch_buffer import (
+    EpochBuffer,
+    Table,
+    is_among,
+    passes,
+    shorten,
+    take,
+    widen,
+)
 from lightning_nnlab._methods.labels.scores import LabelScores
 from lightning_nnlab._methods.labels.tasks import TASKS, Task
 from lightning_nnlab._torch.checks import check_choice
@@ -273,6 +281,7 @@ class SampleTracker:
         if "log_p" not in table:
             table |= {name: torch.empty(0, dtype=dtype) for name, dtype in _COLUMNS.items()}
             table |= {name: seen[name][:0].clone() for name in _own(seen)}
+        widen(table, seen)
         count = len(self.ids) + len(ids) - int(known.count_nonzero())
         if "classes" in seen or "classes" in table or not probabilities.fits_whole(count, self._classes):
             shorten(table)

@@ -9,9 +9,9 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from lightning_nnlab import LabelNoise, MemorizationMonitor
+from lightning_nnlab import LabelNoise, MemorizationMonitor, recommended_monitors
 from lightning_nnlab.functional import SampleTracker
 from tests import kit, tasks
 from tests._methods.labels.test_monitor import kinds, table
@@ -375,6 +375,23 @@ def test_targets_that_no_layer_predicts_are_passed_over(capsys):
     module, x, values = tasks.regression(lambda z, y: F.mse_loss(z, (y - 100) / 10))
     assert not fit(module, (x, 100 + 10 * values))[0].findings
     assert "no layer's output predicts the real-valued targets" in capsys.readouterr().out
+
+
+def test_inputs_whose_number_differs_from_batch_to_batch():
+    def collate(samples):
+        x, values = default_collate(samples)
+        return F.pad(x, (0, int(x[0, 0] > 0))), values
+
+    module, x, values = tasks.regression()
+    module.unpack = lambda batch: (batch[0][:, :6], batch[1])
+    values[:20] += 3
+    assert_flags(fit(module, (x, values), collate=collate)[0], torch.arange(20))
+
+
+def test_labels_that_no_output_has_the_shape_of_are_soon_passed_over_by_the_recommended_monitor(capsys):
+    module, words, labels = tasks.tokens(lambda z, y: z.sum())
+    monitor, _ = fit(module, (words, labels[:, :5]), monitor=recommended_monitors()[3], max_steps=3)
+    assert not monitor.findings and "Not applicable" in capsys.readouterr().out
 
 
 def test_values_that_cannot_be_predicted_are_inconclusive():

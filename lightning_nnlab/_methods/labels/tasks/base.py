@@ -43,6 +43,7 @@ class Task:
     """If so, a softmax or sigmoid of them is not the output to read."""
     doubted: ClassVar[str] = "disputed"
     """Or `"flagged"`: the labels whose being fitted shows that the network memorises."""
+    is_probed_whole: ClassVar[bool] = True
     may_move: ClassVar[bool] = False
     """Whether augmentation can change the labels."""
     mixing: ClassVar[float] = 0.25
@@ -70,9 +71,9 @@ class Task:
         """How many classes, tags or columns they are of."""
         return max(2, outputs.shape[-1]) if outputs.ndim > 1 else 2
 
-    def probed(self, outputs: Tensor) -> Tensor:
+    def probed(self, output: Tensor, variant: bool) -> Tensor | None:
         """A bounded number of the rows of `outputs`, on which to test whether they are the logits."""
-        return outputs
+        return self.outputs(output, variant)
 
     @property
     def probed_labels(self) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_nnlab._methods.labels.epoch_buffer import EpochBuffer, Table
 from lightning_nnlab._methods.labels.tasks.base import whole_numbers
 from lightning_nnlab._methods.labels.tasks.spots import NONE, Spots, encoded
+from lightning_nnlab._torch.devices import upload
 
 _GRID = {2: 64, 3: 24}
 """The most points along each side. No more of a mask or its logits is read, so the cost does not grow with them."""
@@ -37,6 +38,19 @@ class Pixels(Spots):
         return None if grid is None else cls(grid, field.shape[1:])
 
     def outputs(self, output: Tensor, variant: bool) -> Tensor | None:
+        maps = self._maps(output)
+        return None if maps is None else _sampled(maps, self._grid).flatten(2).mT
+
+    def probed(self, output: Tensor, variant: bool) -> Tensor | None:
+        """Without the whole grid, which for a deep layer's features would be large."""
+        if (maps := self._maps(output)) is None:
+            return None
+        samples, places = self.picked()
+        cells = zip(torch.unravel_index(places, self._grid), self._grid, maps.shape[2:], strict=True)
+        spots = torch.stack([samples, *(_centres(at, points, side) for at, points, side in cells)])
+        return maps.movedim(1, -1)[tuple(upload(spots, maps.device))]
+
+    def _maps(self, output: Tensor) -> Tensor | None:
         """The logits may be coarser than the mask by a whole factor, as the loss may scale them up."""
         output = output[:, None] if output.shape[1:] == self._sides else output
         if output.ndim != len(self._sides) + 2 or len(output) != len(self.labels) or not output.numel():
@@ -45,7 +59,7 @@ class Pixels(Spots):
         pairs = zip(self._sides, output.shape[2:], strict=True)
         if not 1 <= factor <= _COARSEST or any(abs(side / factor - own) >= 1 for side, own in pairs):
             return None
-        return _sampled(output, self._grid).flatten(2).mT
+        return output
 
     def record(
         self,
@@ -102,7 +116,9 @@ def _sampled(x: Tensor, grid: Sequence[int]) -> Tensor:
     """The centres of a grid's cells over the last dimensions."""
     for dim, points in enumerate(grid, -len(grid)):
         if x.shape[dim] != points:
-            x = x.index_select(
-                dim, (2 * torch.arange(points, device=x.device) + 1) * x.shape[dim] // (2 * points)
-            )
+            x = x.index_select(dim, _centres(torch.arange(points, device=x.device), points, x.shape[dim]))
     return x
+
+
+def _centres(cells: Tensor, points: int, side: int) -> Tensor:
+    return (2 * cells + 1) * side // (2 * points)

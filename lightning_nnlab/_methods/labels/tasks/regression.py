@@ -37,7 +37,6 @@ class Regression(Task):
         others = [
             x for x in tensors_in(batch) if x is not field and x.ndim in (1, 2) and len(x) == len(field)
         ]
-        # Integers with several columns may be tokens, whose number differs from batch to batch.
         others = [
             x.reshape(len(field), -1) for x in others if x.is_floating_point() and x.layout == torch.strided
         ]

@@ -51,16 +51,18 @@ class Spots(Task):
     doubted = (
         "flagged"  # a network that is still learning its rarer classes also goes on to fit what it disputed
     )
+    is_probed_whole = False
     _picks: tuple[Tensor, Tensor] | None = None
 
-    def probed(self, outputs: Tensor) -> Tensor:
-        return outputs[tuple(upload(x, outputs.device) for x in self._picked())]
+    def probed(self, output: Tensor, variant: bool) -> Tensor | None:
+        outputs = self.outputs(output, variant)
+        return None if outputs is None else outputs[tuple(upload(x, output.device) for x in self.picked())]
 
     @property
     def probed_labels(self) -> Tensor:
-        return self.labels[self._picked()]
+        return self.labels[self.picked()]
 
-    def _picked(self) -> tuple[Tensor, Tensor]:
+    def picked(self) -> tuple[Tensor, Tensor]:
         """Labelled places, about as many of each class: a background alone would show little."""
         if self._picks is None:
             samples, places = (self.labels >= 0).nonzero(as_tuple=True)
