@@ -27,7 +27,8 @@ _EASY, _HARD = 0.85, 1.15
 # share of the wrong labels. Training on a wrong label makes the network less sure of that sample.
 _TRAINED_ON, _HELD_OUT = (0.25, 0.25), (0.3, 0.8)
 _SIGMAS = 2.0
-_AS_SURE = 0.06  # of the disputes of a sample's worst spot
+# For samples with many labels: how many far disputes for each near one, or which share of sure ones, are too many.
+_SPOTS_TRAINED_ON, _SPOTS_HELD_OUT = (1.0, 0.06), (3.0, 0.25)
 _FALSE_FLAGS = 0.4
 
 
@@ -51,8 +52,8 @@ class Predictions(NamedTuple):
 def estimate(given: Tensor, predictions: Predictions, suspect: float, fitted: Tensor | None) -> float:
     """The share of wrong labels: 0 if the surest samples show none, and NaN if the classifier is too weak to tell.
 
-    `suspect` is the share of the samples whose scores speak against their labels,
-    and `fitted` are the labels that the network now fits, unless they are held out.
+    `suspect` is the share of the samples whose scores speak against their labels. `fitted` are the labels that the
+    network now fits, unless they are held out.
     """
     likeliest, sureness, doubt = predictions
     disputed, (least, shows) = (given != likeliest).numpy(), _HELD_OUT if fitted is None else _TRAINED_ON
@@ -116,7 +117,7 @@ def in_repeated_classes(disputes: Sequence[int], expected: Sequence[float]) -> i
     return disputes[1] if all(map(_exceeds, disputes, (1.5 * expected[0], expected[1]))) else 0
 
 
-def beyond_own_mistakes(score: Tensor, usual: float) -> Tensor:
+def beyond_own_mistakes(score: Tensor, usual: float, *, held_out: bool) -> Tensor:
     """The flags, from each sample's worst margin. `usual` is the lead by which a right label is predicted.
 
     Own mistakes thin out away from 0. There are wrong labels if most disputes lie far from it, or if more than a few
@@ -124,9 +125,10 @@ def beyond_own_mistakes(score: Tensor, usual: float) -> Tensor:
     """
     values = np.sort(score.numpy())[::-1]
     disputed, far, sure = (int((values > limit).sum()) for limit in (0, max(1.0, usual / 3), usual))
-    if _exceeds(far, disputed - far):
+    for_each_near, share = _SPOTS_HELD_OUT if held_out else _SPOTS_TRAINED_ON
+    if _exceeds(far, for_each_near * (disputed - far)):
         sure = int((values > usual / 2).sum())
-    elif not _exceeds(sure, _AS_SURE * disputed):
+    elif not _exceeds(sure, share * disputed):
         return most_suspect(score, 0)
     centre, upper = np.quantile(values, [0.5, 0.75])
     deviations = torch.tensor((values[:disputed] - centre) * 0.6745 / max(upper - centre, 1e-6))

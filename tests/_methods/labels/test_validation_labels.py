@@ -132,6 +132,28 @@ def test_validation_that_cannot_be_read_leaves_the_fits_verdict_alone(loader):
         monitors[3].validation_issues()
 
 
+@pytest.mark.parametrize("task", ["classes", "tags"])
+def test_a_network_that_has_memorised_noise_does_not_blame_clean_validation_labels(task):
+    (x, y), held_out = kit.digits()[0][:400], kit.digits()[1].tensors
+    y, criterion = corrupt_labels(y, 0.2), F.cross_entropy
+    if task == "tags":  # the digit's bits
+        y, bits = ((labels[:, None] >> torch.arange(4) & 1).float() for labels in (y, held_out[1]))
+        held_out, criterion = (held_out[0], bits), F.binary_cross_entropy_with_logits
+    outputs = 4 if task == "tags" else 10
+    module = tasks.Module(
+        lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, outputs)),
+        criterion,
+        0.01,
+    )
+    fit(module, (x, y), epochs=40)
+    kit.trainer(monitor := MemorizationMonitor()).validate(
+        module, DataLoader(TensorDataset(*held_out), 128), verbose=False
+    )
+    issues = monitor.validation_issues()
+    assert (issues.score > 0).float().mean() > 0.1 and not issues.flagged.any()
+    assert [finding.kind for finding in monitor.findings] == ["inconclusive"]
+
+
 def test_an_untrained_model_is_inconclusive():
     kit.trainer(monitor := MemorizationMonitor()).validate(
         classifier(), DataLoader(HELD_OUT, 64), verbose=False

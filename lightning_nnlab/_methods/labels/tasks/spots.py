@@ -166,7 +166,7 @@ class Spots(Task):
             ).max(1)
         if usual < _LEAST_LEAD or (leads < 0).float().mean() > _MOST_DISPUTED or score.median() > 0:
             return LabelScores(score, slot, torch.zeros(len(score), dtype=torch.bool), math.nan)
-        flagged = noise_rate.beyond_own_mistakes(score, usual)
+        flagged = noise_rate.beyond_own_mistakes(score, usual, held_out="correct" not in table)
         return LabelScores(score, slot, flagged, float(flagged.float().mean()))
 
     @classmethod
