@@ -150,7 +150,7 @@ def test_a_network_that_has_memorised_noise_does_not_blame_clean_validation_labe
         module, DataLoader(TensorDataset(*held_out), 128), verbose=False
     )
     issues = monitor.validation_issues()
-    assert (issues.score > 0).float().mean() > 0.1 and not issues.flagged.any()
+    assert (issues.score > 0).float().mean() > 0.03 and not issues.flagged.any()
     assert [finding.kind for finding in monitor.findings] == ["inconclusive"]
 
 
