@@ -147,6 +147,5 @@ def whole_numbers(field: Tensor) -> Tensor | None:
 
 def digest(values: Tensor) -> Tensor:
     """For each row of integers, a number in [0, 2³¹) that changes if they do. Zeros at the end make no difference."""
-    prime = 2**31 - 1
     places = torch.arange(1, values.shape[1] + 1) * 48271 % 65537
-    return (values % prime * (places * places % 1_000_003 + 1) % prime).sum(1) % prime
+    return (values * (places * places % 1_000_003 + 1)).sum(1) % (2**31 - 1)

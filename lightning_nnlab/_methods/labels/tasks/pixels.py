@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_nnlab._methods.labels.epoch_buffer import EpochBuffer, Table
 from lightning_nnlab._methods.labels.tasks.base import whole_numbers
-from lightning_nnlab._methods.labels.tasks.spots import NONE, Spots, encoded
+from lightning_nnlab._methods.labels.tasks.spots import Spots, encoded
 from lightning_nnlab._torch.devices import upload
 
 _GRID = {2: 64, 3: 24}
@@ -76,12 +76,11 @@ class Pixels(Spots):
         pool = F.avg_pool2d if len(window) == 2 else F.avg_pool3d
         inside = margin.masked_fill(given < 0, 0).view(-1, 1, *self._grid)
         local = pool(inside, window, 1, [side // 2 for side in window], count_include_pad=False).flatten(1)
-        worst, at = local.minimum(margin).max(1, keepdim=True)  # not at a point that is itself right
+        local = local.minimum(margin)  # not at a point that is itself right, or has no label
+        worst, at = local.max(1, keepdim=True)
         codes = encoded(0, given, rival, classes)
         code = codes.gather(1, at)
-        region = (
-            (codes == code) & (local.minimum(margin) >= torch.minimum(worst, worst / 3)) & (margin > NONE)
-        )
+        region = (codes == code) & (local >= torch.minimum(worst, worst / 3))
         rows["region"] = self._box(region.view(-1, *self._grid), window)
         self.add(visits, ids, rows, labels, (worst, code), classes, marks, time)
 

@@ -79,10 +79,11 @@ class Spots(Task):
             is_absent |= torch.isin(self.labels, torch.tensor(list(ignored)))
         labels = self.labels.masked_fill(is_absent, -1)
         kinds = self.kinds(torch.arange(labels.shape[1]).expand_as(labels), labels)
-        lots = (kinds + 1) * (ids[:, None] % (_PRIME - 1) + 1) % _PRIME
-        witness = kinds.gather(
-            1, (lots * lots * lots % _PRIME).masked_fill_(kinds < 0, -1).argmax(1, keepdim=True)
+        is_present = torch.zeros(len(ids), int(kinds.max()) + 2, dtype=torch.bool).scatter_(
+            1, kinds + 1, True
         )
+        lots = torch.arange(is_present.shape[1]) * (ids[:, None] % (_PRIME - 1) + 1) % _PRIME
+        witness = (lots * lots * lots % _PRIME * is_present).argmax(1, keepdim=True) - 1
         given, is_witness = upload(torch.stack([labels, kinds == witness]), logits.device)  # a copy may wait
         column = given.clamp(min=0)[..., None]
         other, rival = logits.scatter(2, column, -torch.inf).max(2)
@@ -91,7 +92,7 @@ class Spots(Task):
             .clamp_(NONE / 2, -NONE / 2)
             .masked_fill_(given < 0, NONE)
         )
-        lead = -(margin * is_witness).sum(1) / is_witness.sum(1)
+        lead = -(margin * is_witness).sum(1) / is_witness.sum(1).clamp_(min=1)
         return Contest(labels, given, margin, rival, {"witness": witness[:, 0].int(), "lead": lead})
 
     @staticmethod
