@@ -18,6 +18,7 @@ REQUIRED = {
     "measure_gain": lambda: (nn.ReLU(),),
     "parameter_groups": lambda: (nn.Linear(2, 2), 0.1),
     "siren_uniform_": lambda: (torch.empty(2, 2),),
+    "LabelNoise": lambda: (0.1,),
     "TorchvisionData": lambda: ("cifar10",),
     "ImageClassifier": lambda: ("logistic", 2, (1, 4, 4)),
 }

@@ -113,7 +113,7 @@ def verdict(
             f"the network disputes {share} of them{among} and cannot tell wrong ones from its own mistakes"
         )
         if is_many or among:
-            unsure = Finding("inconclusive", subject, evidence, f"review the top of {file}")
+            unsure = Finding("inconclusive", subject, evidence, f"train longer, or review the top of {file}")
     yield from (("wrong_labels", wrong), ("inconclusive", unsure))
 
 

@@ -19,7 +19,7 @@ from lightning_nnlab._torch.random_state import keyed_generator
 MOST_DOUBT = 0.18
 """A classifier that expects more errors of itself cannot tell wrong labels from them."""
 # Classes that are fitted to a network's own predictions expect too few errors: by these factors, usually and at most.
-_UNDERSTATED, _MOST_UNDERSTATED = 2.0, 30.0
+_UNDERSTATED, _MOST_UNDERSTATED = 2.0, 20.0
 # Real data has easy samples, which leave its surest cleaner than Gaussian logits would. But mistakes on held-out
 # samples are often sure ones, and so are early mistakes, which disputes that the network has since learned may be.
 _EASY, _HARD = 0.85, 1.15
