@@ -72,8 +72,8 @@ def read(
         )
     marks = None
     if part.batch is not part.original and len(field):
-        before = batch_fields.labels_at(part.original, place)
-        marks = ((field != before) & ~before.isnan()).reshape(len(field), -1).any(1).cpu()
+        before = batch_fields.labels_at(part.original, place).cpu()  # some batches go to the device in place
+        marks = ((field.cpu() != before) & ~before.isnan()).reshape(len(field), -1).any(1)
     return Labelled(
         torch.from_numpy(keys), readings, marks, dict(zip(keys.tolist(), names, strict=True)) if names else {}
     )
