@@ -25,7 +25,7 @@ _UNDERSTATED, _MOST_UNDERSTATED = 2.0, 20.0
 _EASY, _HARD = 0.85, 1.15
 # The surest must hold this much of their share of the disputes, and may hold as little as the second figure of their
 # share of the wrong labels. Training on a wrong label makes the network less sure of that sample.
-_TRAINED_ON, _HELD_OUT = (0.25, 0.25), (0.3, 0.8)
+_TRAINED_ON, _HELD_OUT = (0.25, 0.25), (0.4, 0.8)
 _SIGMAS = 2.0
 # For samples with many labels: how many far disputes for each near one, or which share of sure ones, are too many.
 _SPOTS_TRAINED_ON, _SPOTS_HELD_OUT = (1.0, 0.06), (3.0, 0.25)
